@@ -1,0 +1,69 @@
+"""The front door: sends each request to the sandbox that it names, or else to the control plane."""
+
+import trio
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
+
+from aenvd.api import envd
+from aenvd.api.control import ControlPlane
+from aenvd.api.exchange import Exchange, open_exchange
+from aenvd.api.failures import failure_for
+from aenvd.errors import Unavailable
+from aenvd.sandbox.node import Node
+
+
+class App:
+    """It answers 503 until `open`, and again after `close`."""
+
+    def __init__(self, api_key: str) -> None:
+        self._api_key = api_key
+        self._control: ControlPlane | None = None
+        self._closed = False
+        self._operations = 0
+        self._idle = trio.Event()
+
+    def open(self, node: Node) -> None:
+        self._control = ControlPlane(node, self._api_key)
+
+    async def close(self) -> None:
+        """Returns once the control plane has answered what it had begun."""
+        self._closed = True
+        if self._operations:
+            await self._idle.wait()
+
+    async def __call__(self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        if scope["type"] != "http":
+            await send({"type": "websocket.close", "code": 1003, "reason": None})
+            return
+        async with open_exchange(scope, receive, send) as exchange:
+            try:
+                await self._route(exchange)
+            except Exception as error:
+                failure = failure_for(error)
+                if not exchange.started:
+                    await exchange.reply(failure.status, failure.as_http(), failure.headers)
+
+    def _ready(self) -> ControlPlane:
+        if self._control is None or self._closed:
+            raise Unavailable("the node is shutting down" if self._closed else "the node is starting")
+        return self._control
+
+    async def _route(self, exchange: Exchange) -> None:
+        control = self._ready()
+        # Routing headers come first: a sandbox has a /health of its own.
+        if sandbox_id := exchange.headers.get("e2b-sandbox-id"):
+            with exchange.while_connected:
+                await envd.serve(exchange, control.node, sandbox_id)
+        elif exchange.path == "/health" and exchange.method in ("GET", "HEAD"):
+            await exchange.reply(204)
+        else:
+            body = await control.admit(exchange)
+            self._ready()
+            self._operations += 1
+            try:
+                response = await control.perform(exchange, body)
+            finally:
+                self._operations -= 1
+                if self._closed and not self._operations:
+                    self._idle.set()
+            for message in response:
+                await exchange.send(message)

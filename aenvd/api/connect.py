@@ -1,0 +1,130 @@
+"""The server side of the Connect protocol (connectrpc.com/docs/protocol), with the JSON codec."""
+
+import base64
+import math
+import struct
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import trio
+from attrs import frozen
+from werkzeug.exceptions import UnsupportedMediaType
+
+from aenvd.api.exchange import Exchange, encode_json, parse_json, whole_number
+from aenvd.api.failures import failure_for
+from aenvd.api.requests import parse_request
+from aenvd.errors import DeadlineExceeded, GuestGone, InvalidRequest, TooLarge, Unauthenticated
+from aenvd.sandbox.guest import Session
+from aenvd.sandbox.sandbox import Sandbox
+from aenvd.tasks import deadline
+
+Message = TypeVar("Message")
+
+MESSAGE_LIMIT = 16 << 20
+
+_ENVELOPE = struct.Struct(">BI")
+_DATA, _END = 0, 2
+_UNARY, _STREAMING = "application/json", "application/connect+json"
+_USUAL_KEEPALIVE = "90"
+
+
+class Rpc:
+    """One call to one sandbox."""
+
+    def __init__(self, exchange: Exchange, sandbox: Sandbox, *, streaming: bool) -> None:
+        self.sandbox, self.guest = sandbox, sandbox.guest
+        self._exchange, self._streaming = exchange, streaming
+        self._pending = bytearray()
+
+    @property
+    def timeout_ms(self) -> int:
+        """0 for none."""
+        return whole_number(self._exchange.headers.get("connect-timeout-ms", "0"), "Connect-Timeout-Ms")
+
+    async def session(self) -> Session:
+        scheme, _, credentials = self._exchange.headers.get("authorization", "").partition(" ")
+        try:
+            named = base64.b64decode(credentials, validate=True).decode() if scheme.lower() == "basic" else ""
+        except ValueError:
+            raise Unauthenticated("the Authorization header does not hold a user's name in base64") from None
+        return await self.guest.session(named.partition(":")[0])
+
+    async def request(self, kind: type[Message]) -> Message:
+        if not self._streaming:
+            return parse_request(kind, parse_json(await self._exchange.body(MESSAGE_LIMIT)))
+        message = await self.next_request(kind)
+        if message is None:
+            raise InvalidRequest("the request holds no message")
+        return message
+
+    async def next_request(self, kind: type[Message]) -> Message | None:
+        if not await self._fill(1):
+            return None
+        flags, size = _ENVELOPE.unpack(await self._take(_ENVELOPE.size))
+        if flags != _DATA:
+            raise InvalidRequest(
+                "a message must be uncompressed, and start with a flag byte of 0 and its length"
+            )
+        if size > MESSAGE_LIMIT:
+            raise TooLarge(f"a message of {size} bytes is past the limit of {MESSAGE_LIMIT}")
+        return parse_request(kind, parse_json(await self._take(size)))
+
+    async def _fill(self, size: int) -> bool:
+        while len(self._pending) < size and (piece := await self._exchange.receive_some()):
+            self._pending += piece
+        return len(self._pending) >= size
+
+    async def _take(self, size: int) -> bytes:
+        if not await self._fill(size):
+            raise InvalidRequest("the request ends in the middle of a message")
+        taken = bytes(self._pending[:size])
+        del self._pending[:size]
+        return taken
+
+    async def send(self, message: object, flags: int = _DATA) -> None:
+        if not self._exchange.started:
+            await self._exchange.start(200, {"Content-Type": _STREAMING})
+        content = encode_json(message)
+        await self._exchange.write(_ENVELOPE.pack(flags, len(content)) + content)
+
+    async def keeping_alive(self, wait: Callable[[], Awaitable[Message]], keepalive: object) -> Message:
+        """Send `keepalive` for as long as `wait`, which must be safe to cancel, has no result."""
+        header = self._exchange.headers.get("keepalive-ping-interval", _USUAL_KEEPALIVE)
+        interval = max(whole_number(header, "Keepalive-Ping-Interval"), 1)
+        while True:
+            with trio.move_on_after(interval):
+                return await wait()
+            await self.send(keepalive)
+
+
+@frozen
+class Method:
+    """A unary one returns its reply. A streaming one sends its own."""
+
+    run: Callable[[Rpc], Awaitable[object]]
+    streaming: bool = False
+
+
+async def serve_rpc(exchange: Exchange, method: Method, sandbox: Sandbox) -> None:
+    """Raises GuestGone, which has no Connect form that every client understands."""
+    expected = _STREAMING if method.streaming else _UNARY
+    content_type = exchange.headers.get("content-type", "").partition(";")[0].strip().lower()
+    if content_type != expected or exchange.headers.get("content-encoding", "identity") != "identity":
+        raise UnsupportedMediaType(f"{exchange.path} takes uncompressed {expected}")
+    rpc = Rpc(exchange, sandbox, streaming=method.streaming)
+    result, failure = None, None
+    try:
+        seconds = rpc.timeout_ms / 1000 or math.inf
+        with deadline(seconds, DeadlineExceeded(f"the call's deadline of {seconds:g} s has passed")):
+            result = await method.run(rpc)
+    except GuestGone:
+        raise
+    except Exception as error:
+        failure = failure_for(error)
+    if method.streaming:
+        await rpc.send({"error": failure.as_connect()} if failure else {}, _END)
+        await exchange.finish()
+    elif failure:
+        await exchange.reply(failure.status, failure.as_connect())
+    else:
+        await exchange.reply(200, result)

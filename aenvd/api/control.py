@@ -1,0 +1,62 @@
+"""The control plane: Quart, behind the API key."""
+
+import hmac
+from typing import Any
+
+import trio
+from hypercorn.typing import ASGIReceiveEvent, ASGISendEvent
+from quart import request
+from quart.typing import ResponseReturnValue
+from quart_trio import QuartTrio
+from werkzeug.exceptions import MethodNotAllowed, NotFound
+
+from aenvd.api import sandboxes, snapshots
+from aenvd.api.exchange import Exchange
+from aenvd.api.failures import failure_for
+from aenvd.errors import Unauthenticated
+from aenvd.sandbox.node import Node
+from aenvd.strict import shown
+
+BODY_LIMIT = 1 << 20
+
+
+async def _report(error: Exception) -> ResponseReturnValue:
+    if isinstance(error, NotFound | MethodNotAllowed):
+        error.description = f"there is no route for {request.method} {shown(request.path)}"
+    failure = failure_for(error)
+    return failure.as_http(), failure.status, failure.headers
+
+
+class ControlPlane:
+    def __init__(self, node: Node, api_key: str) -> None:
+        self.node, self._api_key = node, api_key.encode()
+        self._quart = QuartTrio("aenvd", static_folder=None)
+        self._quart.url_map.merge_slashes = False
+        self._quart.extensions["node"] = node
+        self._quart.register_error_handler(Exception, _report)
+        for routes in (sandboxes.routes, snapshots.routes):
+            self._quart.register_blueprint(routes)
+
+    async def admit(self, exchange: Exchange) -> bytes:
+        """Check the key, and only then read the body."""
+        scheme, _, token = exchange.headers.get("authorization", "").partition(" ")
+        key = exchange.headers.get("x-api-key") or (token if scheme.lower() == "bearer" else "")
+        if not key:
+            raise Unauthenticated("the X-API-Key header is missing; set E2B_API_KEY")
+        if not hmac.compare_digest(key.encode(), self._api_key):
+            raise Unauthenticated("the API key is wrong")
+        return await exchange.body(BODY_LIMIT)
+
+    async def perform(self, exchange: Exchange, body: bytes) -> list[ASGISendEvent]:
+        """Quart never hears of the client, so one that hangs up or stalls leaves nothing half done."""
+        pending: list[ASGIReceiveEvent] = [{"type": "http.request", "body": body, "more_body": False}]
+        response: list[ASGISendEvent] = []
+
+        async def receive() -> Any:
+            return pending.pop() if pending else await trio.sleep_forever()
+
+        async def send(message: ASGISendEvent) -> None:
+            response.append(message)
+
+        await self._quart(exchange.scope, receive, send)
+        return response

@@ -1,0 +1,125 @@
+"""One HTTP request and its reply, on bare ASGI: with back-pressure both ways, which Quart lacks."""
+
+import json
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+from urllib.parse import parse_qsl
+
+import trio
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, HTTPRequestEvent, HTTPScope
+
+from aenvd.errors import InvalidRequest, TooLarge
+from aenvd.strict import shown
+from aenvd.tasks import task_group
+
+_LINGER_SECONDS = 5
+
+
+def parse_json(content: bytes | str) -> Any:
+    """An empty body stands for an empty object."""
+    try:
+        return json.loads(content) if content.strip() else {}
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"the request body is not valid JSON: {error}") from None
+
+
+def encode_json(value: object) -> bytes:
+    return json.dumps(value, separators=(",", ":")).encode()
+
+
+def whole_number(text: str, subject: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 15):
+        raise InvalidRequest(f"{subject} must be a whole number, not {shown(text)}")
+    return int(text)
+
+
+class Exchange:
+    def __init__(self, scope: HTTPScope, send: ASGISendCallable) -> None:
+        self.scope = scope
+        self.method, self.path = scope["method"], scope["path"]
+        self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
+        self.started = False
+        # Cancelled when the client hangs up. Work that is safe to abandon runs inside it.
+        self.while_connected = trio.CancelScope()
+        self._send = send
+        self._arrived, self._messages = trio.open_memory_channel[HTTPRequestEvent](0)
+        self._more_body = True
+
+    @property
+    def query(self) -> dict[str, str]:
+        return dict(parse_qsl(self.scope["query_string"].decode(errors="replace"), errors="replace"))
+
+    async def receive_some(self) -> bytes:
+        """The next piece of the body, or nothing at its end."""
+        while self._more_body:
+            try:
+                message = await self._messages.receive()
+            except trio.EndOfChannel:
+                raise InvalidRequest("the client hung up before the end of its request") from None
+            self._more_body = message["more_body"]
+            if message["body"]:
+                return message["body"]
+        return b""
+
+    async def body(self, limit: int) -> bytes:
+        too_large = TooLarge(f"the request body is past the limit of {limit} bytes")
+        if whole_number(self.headers.get("content-length", "0"), "Content-Length") > limit:
+            raise too_large
+        content = bytearray()
+        while piece := await self.receive_some():
+            content += piece
+            if len(content) > limit:
+                raise too_large
+        return bytes(content)
+
+    async def send(self, message: Any) -> None:
+        """Any ASGI message. It is dropped if the client has gone."""
+        self.started = True
+        if not self.while_connected.cancel_called:
+            await self._send(message)
+
+    async def start(self, status: int, headers: Mapping[str, str]) -> None:
+        encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
+        await self.send({"type": "http.response.start", "status": status, "headers": encoded})
+
+    async def write(self, data: bytes) -> None:
+        await self.send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def finish(self) -> None:
+        """A reply that is started and never finished cuts the connection."""
+        # Closing on a client that is still sending resets the connection, and it may never see the reply.
+        with trio.move_on_after(_LINGER_SECONDS), suppress(InvalidRequest):
+            while await self.receive_some():
+                pass
+        await self.send({"type": "http.response.body", "body": b"", "more_body": False})
+
+    async def reply(
+        self, status: int, value: object = None, headers: Mapping[str, str] | None = None
+    ) -> None:
+        """A whole reply: `value` as JSON, or no body."""
+        content = b"" if value is None else encode_json(value)
+        described = {"Content-Type": "application/json", "Content-Length": str(len(content))}
+        await self.start(status, {**(described if content else {}), **(headers or {})})
+        await self.write(content)
+        await self.finish()
+
+    async def _listen(self, receive: ASGIReceiveCallable) -> None:
+        # Hypercorn's queue is short, and its connection stalls unless that is emptied to the end.
+        with self._arrived:
+            while (message := await receive())["type"] == "http.request":
+                with suppress(trio.BrokenResourceError):
+                    await self._arrived.send(message)
+            self.while_connected.cancel()
+
+
+@asynccontextmanager
+async def open_exchange(
+    scope: HTTPScope, receive: ASGIReceiveCallable, send: ASGISendCallable
+) -> AsyncIterator[Exchange]:
+    exchange = Exchange(scope, send)
+    async with task_group() as tasks:
+        tasks.start_soon(exchange._listen, receive)
+        with exchange._messages:
+            yield exchange
+        await exchange.send(None)  # Hypercorn's signal that the application has finished

@@ -1,0 +1,82 @@
+"""The one place where errors become replies."""
+
+import errno
+
+from attrs import frozen
+from werkzeug.exceptions import HTTPException
+
+from aenvd import errors
+from aenvd.log import log
+from aenvd.vm.link import GuestOsError
+
+# A subclass comes before its base. Each has an HTTP status and a Connect code.
+_BY_TYPE: dict[type[Exception], tuple[int, str]] = {
+    errors.TooLarge: (413, "invalid_argument"),
+    errors.InvalidRequest: (400, "invalid_argument"),
+    errors.Unauthenticated: (401, "unauthenticated"),
+    errors.NotFound: (404, "not_found"),
+    errors.AlreadyExists: (409, "already_exists"),
+    errors.Conflict: (409, "failed_precondition"),
+    errors.DeadlineExceeded: (504, "deadline_exceeded"),
+    errors.Unavailable: (503, "unavailable"),
+    errors.DiskFull: (507, "resource_exhausted"),
+    errors.GuestGone: (502, "unavailable"),
+    errors.GuestError: (502, "unavailable"),
+    errors.AenvError: (500, "internal"),
+}
+_BY_ERRNO = {
+    (404, "not_found"): "ENOENT ESRCH",
+    (409, "already_exists"): "EEXIST",
+    (409, "failed_precondition"): "EPIPE EBUSY ETXTBSY",
+    (403, "permission_denied"): "EACCES EPERM EROFS",
+    (507, "resource_exhausted"): "ENOSPC EDQUOT",
+    (429, "resource_exhausted"): "ENOMEM EAGAIN EMFILE ENFILE",
+    (400, "invalid_argument"): "EINVAL ENOTDIR EISDIR ENAMETOOLONG ELOOP E2BIG ENOTTY ENOTEMPTY EXDEV ERANGE",
+}
+_CODES_BY_STATUS = {404: "unimplemented", 405: "unimplemented", 415: "unimplemented", 501: "unimplemented"}
+# E2B's clients match on these words.
+SANDBOX_NOT_FOUND = "The sandbox was not found"
+
+
+@frozen
+class Failure:
+    status: int
+    code: str
+    message: str
+    reason: str | None = None
+
+    @property
+    def headers(self) -> dict[str, str]:
+        # The SDKs repeat a request after most 5xx, and a second snapshot or fork is not wanted.
+        return {"Retry-After": "1"} if self.status == 503 else {"Should-Retry": "false"}
+
+    def as_http(self) -> dict[str, object]:
+        reason = {"error_code": self.reason} if self.reason else {}
+        return {"code": self.status, "message": self.message, **reason}
+
+    def as_connect(self) -> dict[str, object]:
+        return {"code": self.code, "message": self.message}
+
+
+def printable(text: str) -> str:
+    """A guest's names need not be UTF-8, but JSON's strings must be."""
+    return text.encode(errors="surrogateescape").decode(errors="replace") if not text.isascii() else text
+
+
+def failure_for(error: Exception) -> Failure:
+    """An error that is ours is logged here."""
+    if isinstance(error, HTTPException):
+        status = error.code or 500
+        return Failure(status, _CODES_BY_STATUS.get(status, "unknown"), error.description or error.name)
+    if not isinstance(error, errors.AenvError):
+        log.error("request failed", exc_info=error)
+        return Failure(500, "internal", f"internal error ({type(error).__name__}); the daemon's log has more")
+    status, code = next(reply for kind, reply in _BY_TYPE.items() if isinstance(error, kind))
+    if isinstance(error, GuestOsError):
+        name = errno.errorcode[error.errno]
+        status, code = next(
+            (reply for reply, names in _BY_ERRNO.items() if name in names.split()), (status, code)
+        )
+    elif status in (500, 507):
+        log.error("request failed", error=str(error))
+    return Failure(status, code, printable(str(error)), error.reason)

@@ -1,0 +1,65 @@
+"""The filters and the order of the sandbox list, from the request's query."""
+
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+from urllib.parse import parse_qsl, unquote
+
+from quart import request
+
+from aenvd.api.requests import node, timestamp
+from aenvd.errors import InvalidRequest
+from aenvd.sandbox.records import Record
+from aenvd.strict import shown
+
+POSITION_PREFIX = "sandbox "
+
+
+def position(record: Record) -> str:
+    return f"{POSITION_PREFIX}{timestamp(record.started_at)} {record.id}"
+
+
+def _metadata(text: str) -> dict[str, str]:
+    # The SDKs percent-encode each key and value once more than a form would.
+    try:
+        pairs = parse_qsl(text, keep_blank_values=True, strict_parsing=True)
+    except ValueError:
+        raise InvalidRequest(f"metadata must look like key=value&key=value, not {shown(text)}") from None
+    return {unquote(key): unquote(value) for key, value in pairs}
+
+
+def _time(text: str) -> datetime:
+    try:
+        time = datetime.fromisoformat(text)
+    except ValueError:
+        raise InvalidRequest(f"startedAfter must be an RFC 3339 time, not {shown(text)}") from None
+    return time if time.tzinfo else time.replace(tzinfo=UTC)
+
+
+def _filters() -> Iterator[Callable[[Record], bool]]:
+    query = request.args
+    if states := {state for text in query.getlist("state") for state in text.split(",") if state}:
+        if unknown := states - {"running", "paused"}:
+            raise InvalidRequest(f"state must be running or paused, not {shown(min(unknown))}")
+        yield lambda record: record.state in states
+    if query.get("metadata"):
+        wanted = _metadata(query["metadata"])
+        yield lambda record: wanted.items() <= record.options.metadata.items()
+    if template := query.get("template", "").partition(":")[0]:
+        yield lambda record: template in (record.options.template_id, record.options.template_name)
+    if query.get("startedAfter"):
+        earliest = _time(query["startedAfter"])
+        yield lambda record: record.started_at >= earliest
+
+
+def matching_records(after: str = "") -> list[Record]:
+    """In the order that was asked for, from the first past position `after`."""
+    order = request.args.get("order") or "desc"
+    if order not in ("asc", "desc"):
+        raise InvalidRequest(f"order must be asc or desc, not {shown(order)}")
+    filters = list(_filters())
+    if after:
+        filters.append(
+            lambda record: position(record) > after if order == "asc" else position(record) < after
+        )
+    found = (record for record in node().records() if all(passes(record) for passes in filters))
+    return sorted(found, key=lambda record: (record.started_at, record.id), reverse=order == "desc")

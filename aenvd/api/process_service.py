@@ -1,0 +1,254 @@
+"""envd's process service."""
+
+import base64
+import errno
+import json
+import os
+import signal
+from contextlib import suppress
+from typing import Annotated, Any, Literal
+
+import attrs
+from attrs import evolve, field, frozen
+
+from aenvd.api.bodies import Environment
+from aenvd.api.connect import Method, Rpc
+from aenvd.api.exchange import encode_json
+from aenvd.errors import InvalidRequest, NotFound
+from aenvd.sandbox.sandbox import Sandbox
+from aenvd.strict import Between, shown
+from aenvd.vm.link import GuestOsError
+from aenvd.vm.processes import Attachment, Command, Listed, TerminalSize
+
+_SIGNALS = {"SIGNAL_SIGKILL": signal.SIGKILL, "SIGNAL_SIGTERM": signal.SIGTERM}
+_STREAM_NAMES = {"stdout": "stdout", "stderr": "stderr", "terminal": "pty"}
+_URL_SAFE = str.maketrans("-_", "+/")
+
+
+@frozen
+class Config:
+    cmd: str
+    args: tuple[str, ...] = ()
+    envs: Environment = field(factory=dict)
+    cwd: str | None = None
+
+
+@frozen
+class Size:
+    cols: Annotated[int, Between(0, 65535)] = 0
+    rows: Annotated[int, Between(0, 65535)] = 0
+
+
+@frozen
+class Terminal:
+    size: Size = Size()
+
+
+@frozen
+class Start:
+    process: Config
+    pty: Terminal | None = None
+    stdin: bool = True
+    tag: str | None = None
+
+
+@frozen
+class Selector:
+    pid: Annotated[int, Between(0, 2**32 - 1)] | None = None
+    tag: str | None = None
+
+
+@frozen
+class Selection:
+    process: Selector
+
+
+@frozen
+class Input:
+    stdin: str = ""
+    pty: str = ""
+
+    def decoded(self) -> bytes:
+        text = (self.stdin or self.pty).translate(_URL_SAFE)
+        try:
+            return base64.b64decode(text + "=" * (-len(text) % 4), validate=True)
+        except ValueError:
+            raise InvalidRequest("input must be in base64") from None
+
+
+@frozen
+class SendInput(Selection):
+    input: Input
+
+
+@frozen
+class SendSignal(Selection):
+    signal: Literal["SIGNAL_SIGKILL", "SIGNAL_SIGTERM"]
+
+
+@frozen
+class Update(Selection):
+    pty: Terminal | None = None
+
+
+@frozen
+class Data:
+    input: Input
+
+
+@frozen
+class StreamInput:
+    start: Selection | None = None
+    data: Data | None = None
+
+
+def identity_variables(sandbox: Sandbox) -> dict[str, str]:
+    """Added as each command starts, so that a fork's commands get the fork's."""
+    return {
+        "E2B_SANDBOX": "true",
+        "E2B_SANDBOX_ID": sandbox.id,
+        "E2B_TEMPLATE_ID": sandbox.record.options.template_id,
+    }
+
+
+def _description(process: Listed) -> dict[str, Any]:
+    """What `start` left with the agent, and so travels with every snapshot."""
+    with suppress(ValueError, RecursionError):
+        if isinstance(label := json.loads(process.label), dict):
+            return label
+    return {}
+
+
+async def _select(rpc: Rpc, selector: Selector) -> int:
+    if selector.pid is not None:
+        return selector.pid
+    if selector.tag is None:
+        raise InvalidRequest("process must have a pid or a tag")
+    for process in sorted(await rpc.guest.processes.listed(), key=lambda process: not process.running):
+        if _description(process).get("tag") == selector.tag:
+            return process.pid
+    raise NotFound(f"no process has the tag {shown(selector.tag)}")
+
+
+def _ending(status: int) -> dict[str, object]:
+    """In Go's words, which clients compare."""
+    if os.WIFSIGNALED(status):
+        number = os.WTERMSIG(status)
+        name = signal.strsignal(number) if number < signal.NSIG else None
+        text = f"signal: {(name or str(number)).lower()}"
+        return {"exitCode": -1, "exited": False, "status": text, "error": text}
+    code = os.WEXITSTATUS(status)
+    text = f"exit status {code}"
+    return {"exitCode": code, "exited": True, "status": text, **({"error": text} if code else {})}
+
+
+async def _relay(rpc: Rpc, process: Attachment) -> None:
+    await rpc.send({"event": {"start": {"pid": process.pid}}})
+    while not isinstance(output := await rpc.keeping_alive(process.next, {"event": {"keepalive": {}}}), int):
+        await rpc.send(
+            {"event": {"data": {_STREAM_NAMES[output.stream]: base64.b64encode(output.data).decode()}}}
+        )
+    await rpc.send({"event": {"end": _ending(output)}})
+
+
+async def _why_not_started(rpc: Rpc, command: Command, error: GuestOsError) -> Exception:
+    if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.EACCES, errno.ENOEXEC):
+        return error
+    try:
+        await rpc.guest.files.stat(command.directory + "/.")
+    except GuestOsError:
+        return InvalidRequest(f"cwd {shown(command.directory)} does not exist, or is not a directory")
+    return InvalidRequest(f"{error} (in {shown(command.directory)})")
+
+
+async def start(rpc: Rpc) -> None:
+    asked = await rpc.request(Start)
+    config, session = asked.process, await rpc.session()
+    environment = {**identity_variables(rpc.sandbox), **config.envs}
+    command = evolve(
+        session.command([config.cmd, *config.args], config.cwd or "", environment),
+        with_input=asked.stdin,
+        terminal=TerminalSize(asked.pty.size.cols, asked.pty.size.rows) if asked.pty else None,
+        lifetime_ms=rpc.timeout_ms,
+        label=encode_json({"config": attrs.asdict(config), "tag": asked.tag}),
+    )
+    try:
+        async with rpc.guest.processes.spawn(command) as process:
+            await _relay(rpc, process)
+    except GuestOsError as error:
+        raise await _why_not_started(rpc, command, error) from None
+
+
+async def connect(rpc: Rpc) -> None:
+    asked = await rpc.request(Selection)
+    async with rpc.guest.processes.attach(await _select(rpc, asked.process)) as process:
+        await _relay(rpc, process)
+
+
+async def list_running(rpc: Rpc) -> object:
+    processes = reversed(await rpc.guest.processes.listed())
+    return {"processes": [{**_description(each), "pid": each.pid} for each in processes if each.running]}
+
+
+async def _write_input(rpc: Rpc, pid: int, input: Input) -> None:
+    try:
+        await rpc.guest.processes.send_input(pid, input.decoded())
+    except GuestOsError as error:
+        if error.errno != errno.EPIPE:
+            raise
+        raise InvalidRequest(f"the stdin of process {pid} is closed; start it with stdin enabled") from None
+
+
+async def send_input(rpc: Rpc) -> object:
+    asked = await rpc.request(SendInput)
+    await _write_input(rpc, await _select(rpc, asked.process), asked.input)
+    return {}
+
+
+async def stream_input(rpc: Rpc) -> None:
+    pid = None
+    while message := await rpc.next_request(StreamInput):
+        if message.start:
+            pid = await _select(rpc, message.start.process)
+        if message.data:
+            if pid is None:
+                raise InvalidRequest("a start message must come before any data")
+            await _write_input(rpc, pid, message.data.input)
+    await rpc.send({})
+
+
+async def close_stdin(rpc: Rpc) -> object:
+    pid = await _select(rpc, (await rpc.request(Selection)).process)
+    try:
+        await rpc.guest.processes.close_input(pid)
+    except GuestOsError as error:
+        if error.errno != errno.EINVAL:
+            raise
+        raise InvalidRequest(f"process {pid} has a terminal; send it Ctrl-D (0x04) instead") from None
+    return {}
+
+
+async def send_signal(rpc: Rpc) -> object:
+    asked = await rpc.request(SendSignal)
+    await rpc.guest.processes.signal(await _select(rpc, asked.process), _SIGNALS[asked.signal])
+    return {}
+
+
+async def update(rpc: Rpc) -> object:
+    asked = await rpc.request(Update)
+    pid = await _select(rpc, asked.process)
+    if asked.pty:
+        await rpc.guest.processes.resize(pid, TerminalSize(asked.pty.size.cols, asked.pty.size.rows))
+    return {}
+
+
+METHODS = {
+    "/process.Process/Start": Method(start, streaming=True),
+    "/process.Process/Connect": Method(connect, streaming=True),
+    "/process.Process/StreamInput": Method(stream_input, streaming=True),
+    "/process.Process/List": Method(list_running),
+    "/process.Process/SendInput": Method(send_input),
+    "/process.Process/CloseStdin": Method(close_stdin),
+    "/process.Process/SendSignal": Method(send_signal),
+    "/process.Process/Update": Method(update),
+}

@@ -1,0 +1,71 @@
+"""What the control plane's routes share: the node, the request's body, and paging."""
+
+import base64
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from quart import Response, current_app, jsonify, request
+
+from aenvd.api.exchange import parse_json, whole_number
+from aenvd.errors import InvalidRequest
+from aenvd.sandbox.node import Node
+from aenvd.strict import parse, shown
+
+Body = TypeVar("Body")
+
+PAGE_LIMIT = 100
+
+
+def node() -> Node:
+    found: Node = current_app.extensions["node"]
+    return found
+
+
+def parse_request(kind: type[Body], value: object) -> Body:
+    # Unknown keys are ignored, as E2B does, so that a newer client still works.
+    try:
+        return parse(kind, value, "the request body", unknown_keys="ignore")
+    except ValueError as error:
+        raise InvalidRequest(str(error)) from None
+
+
+async def body(kind: type[Body]) -> Body:
+    return parse_request(kind, parse_json(await request.get_data()))
+
+
+def no_content() -> Response:
+    return Response(b"", status=204)
+
+
+def timestamp(time: datetime) -> str:
+    return time.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def page_size() -> int:
+    limit = whole_number(request.args.get("limit") or str(PAGE_LIMIT), "limit")
+    if not 1 <= limit <= PAGE_LIMIT:
+        raise InvalidRequest(f"limit must be between 1 and {PAGE_LIMIT}, not {limit}")
+    return limit
+
+
+def page_start(prefix: str) -> str:
+    """The position after which the page starts. Every position in this list begins with `prefix`."""
+    token = request.args.get("nextToken", "")
+    try:
+        position = base64.b64decode(token + "=" * (-len(token) % 4), b"-_", validate=True).decode()
+    except ValueError:
+        position = ""
+    if token and not position.startswith(prefix):
+        raise InvalidRequest(f"nextToken {shown(token)} did not come from this list")
+    return position
+
+
+def page(rows: Sequence[tuple[str, object]], size: int) -> Response:
+    """`rows` are positions with their items. One more than `size` shows that another page follows."""
+    response = jsonify([item for _, item in rows[:size]])
+    if len(rows) > size:
+        response.headers["X-Next-Token"] = (
+            base64.urlsafe_b64encode(rows[size - 1][0].encode()).decode().rstrip("=")
+        )
+    return response

@@ -1,0 +1,49 @@
+"""Hypercorn's connections under an accept loop of our own, so that one bad request ends only its own."""
+
+import socket
+from contextlib import suppress
+
+import trio
+from hypercorn.app_wrappers import ASGIWrapper
+from hypercorn.config import Config
+from hypercorn.trio.tcp_server import TCPServer
+from hypercorn.trio.worker_context import WorkerContext
+from hypercorn.typing import ASGIFramework, LifespanState
+
+from aenvd.log import log
+from aenvd.tasks import background
+
+
+def _settings() -> Config:
+    settings = Config()
+    settings.keep_alive_timeout = 620  # longer than clients pool a connection, so they close it first
+    settings.keep_alive_max_requests = 1 << 62
+    settings.h2_max_concurrent_streams = 1000
+    settings.h11_max_incomplete_size = 64 << 10
+    settings.include_server_header = False
+    return settings
+
+
+async def _close_when_cancelled(stream: trio.SocketStream) -> None:
+    # Hypercorn shields its writes, so a stalled client could otherwise hold up a shutdown.
+    try:
+        await trio.sleep_forever()
+    finally:
+        stream.socket.close()
+
+
+async def serve_http(app: ASGIFramework, listener: socket.socket) -> None:
+    """Until cancelled, which drops every connection."""
+    wrapper, settings, context = ASGIWrapper(app), _settings(), WorkerContext(None)
+
+    async def attend(stream: trio.SocketStream) -> None:
+        try:
+            with suppress(OSError):  # a peer that vanishes must not leave its streams attached for ever
+                stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            async with background() as tasks:
+                tasks.start_soon(_close_when_cancelled, stream)
+                await TCPServer(wrapper, settings, context, LifespanState({}), stream).run()  # type: ignore[arg-type]
+        except Exception as error:
+            log.warning("dropped a connection", error=repr(error))
+
+    await trio.serve_listeners(attend, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))])

@@ -1,0 +1,71 @@
+"""The snapshot routes. A snapshot is a template, and its ID is passed back as one."""
+
+from itertools import islice
+
+from quart import Blueprint, Response, request
+from quart.typing import ResponseReturnValue
+
+from aenvd.api import bodies
+from aenvd.api.requests import body, no_content, node, page, page_size, page_start, timestamp
+from aenvd.errors import NotFound
+from aenvd.files import MIB
+from aenvd.sandbox.templates import find_template
+from aenvd.snap.catalog import DEFAULT_TAG, INDEX, Template
+from aenvd.strict import shown
+from aenvd.tasks import in_thread
+
+routes = Blueprint("snapshots", __name__)
+
+
+def _shape(template: Template, tag: str | None = None) -> dict[str, object]:
+    tag = tag or (DEFAULT_TAG if DEFAULT_TAG in template.tags else list(template.tags)[-1])
+    build = template.build(tag)
+    assert build
+    return {
+        "snapshotID": f"{template.name or template.id}:{tag}",
+        "names": [f"{template.name}:{each}" for each in template.tags] if template.name else [],
+        "cpuCount": build.vcpus,
+        "memoryMB": build.memory_mib,
+        "diskSizeMB": build.disks[0].size // MIB,
+        "createdAt": timestamp(template.created_at),
+        "updatedAt": timestamp(template.updated_at),
+    }
+
+
+async def _find(reference: str) -> tuple[Template, str | None]:
+    template, tag = await find_template(node().host.store, reference)
+    if template.kind != "snapshot" or (":" in reference and not template.build(tag)):
+        raise NotFound(f"snapshot {shown(reference)} was not found")
+    return template, tag if ":" in reference else None
+
+
+@routes.post("/sandboxes/<id>/snapshots")
+async def create(id: str) -> ResponseReturnValue:
+    asked = await body(bodies.TakeSnapshot)
+    return _shape(*await node().snapshot(await node().get(id), asked.name, memory=asked.memory)), 201
+
+
+@routes.get("/snapshots")
+async def list_all() -> Response:
+    size, after, sandbox = page_size(), page_start(INDEX), request.args.get("sandboxID") or None
+    if name := request.args.get("name"):
+        try:
+            template, tag = await _find(name)
+        except NotFound:
+            return page([], size)
+        return page([("", _shape(template, tag))] if sandbox in (None, *template.sandboxes) else [], size)
+    found = await in_thread(
+        list, islice(node().host.store.catalog.scan("snapshot", sandbox, after), size + 1)
+    )
+    return page([(key, _shape(template)) for key, template in found], size)
+
+
+@routes.get("/snapshots/<path:reference>")
+async def describe(reference: str) -> ResponseReturnValue:
+    return _shape(*await _find(reference))
+
+
+@routes.delete("/templates/<path:reference>")
+async def delete(reference: str) -> Response:
+    await node().delete_template(reference)
+    return no_content()

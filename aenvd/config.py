@@ -1,0 +1,238 @@
+"""The daemon's settings: defaults, then one TOML file, then the environment."""
+
+import codecs
+import ipaddress
+import re
+import secrets
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import attrs
+from attrs import Factory, frozen
+
+from aenvd.errors import SetupError
+from aenvd.files import write_atomically
+from aenvd.log import LogFormat, LogLevel
+from aenvd.strict import Between, parse, shown
+
+VmmName = Literal["firecracker", "qemu-kvm", "qemu-tcg"]
+VcpuCount = Annotated[int, Between(1, 32)]
+MemoryMib = Annotated[int, Between(128, 262144)]
+Seconds = Annotated[int, Between(1, 100 * 365 * 86400)]
+
+_VARIABLES = {
+    "API_ADDR": "api_addr",
+    "AENV_HOME_PATH": "home_path",
+    "AENV_DEPS_PATH": "deps_path",
+    "AENV_RUNTIME_PATH": "runtime_path",
+    "AENV_VMM": "vmm",
+    "AENV_LOG_FORMAT": "log.format",
+    "AENV_LOG_LEVEL": "log.level",
+    "AENV_SNAPSHOT_STORE": "backend.posix_fs.snapshot_store",
+    "AENV_PERSISTED_SANDBOX_STORE_PATH": "orchestrator.persisted_sandbox_store_path",
+}
+_DEFAULT_HOME = "/var/lib/aenv"
+_MOUNTED_KEY = Path("/run/secrets/api-key")
+
+
+def split_address(address: str, default_port: int | None = None) -> tuple[str, int]:
+    """Parse `host:port` or `[v6]:port`. With a default port, a bare address will do."""
+    match = re.fullmatch(r"(?:\[(.+)\]|([^:\s/]+))(?::([0-9]{1,5}))?", address)
+    host, port = (match[1] or match[2], match[3]) if match else (address if "::" in address else "", None)
+    number = int(port) if port else default_port
+    if not host or number is None or number > 65535:
+        raise ValueError(f"must be HOST:PORT, such as 127.0.0.1:8000, not {shown(address)}")
+    return host, number
+
+
+def _check_cidr(text: str) -> None:
+    try:
+        ipaddress.IPv4Network(text, strict=False)
+    except ValueError:
+        raise ValueError(
+            f"must be an IPv4 address or range, such as 10.1.0.0/16, not {shown(text)}"
+        ) from None
+
+
+def _check_resolver(text: str) -> None:
+    try:
+        ipaddress.ip_address(split_address(text, 53)[0])
+    except ValueError:
+        raise ValueError(f"must be an IP address with an optional port, not {shown(text)}") from None
+
+
+Cidrs = tuple[Annotated[str, _check_cidr], ...]
+
+
+@frozen
+class MachineConfig:
+    vcpu_count: VcpuCount = 2
+    mem_size_mib: MemoryMib = 1024
+
+
+@frozen
+class FirecrackerConfig:
+    binary_path: str = ""
+    jailer_path: str = ""
+
+
+@frozen
+class EnvdConfig:
+    init_timeout_secs: Seconds = 60
+
+
+@frozen
+class OrchestratorConfig:
+    persisted_sandbox_store_path: str = "$AENV_HOME/persisted-sandboxes"
+    default_sandbox_timeout_secs: Seconds | None = None
+    expired_retention_secs: Seconds = 7 * 86400
+    vmm_probe_timeout_secs: Seconds = 15
+
+
+@frozen
+class BlockConfig:
+    device: Literal["auto", "ublk", "fuse"] = "auto"
+    disks_per_worker: Annotated[int, Between(1, 1024)] = 32
+
+
+@frozen
+class EgressConfig:
+    always_denied_cidrs: Cidrs = (
+        "10.0.0.0/8",
+        "100.64.0.0/10",
+        "127.0.0.0/8",
+        "169.254.0.0/16",
+        "172.16.0.0/12",
+        "192.168.0.0/16",
+    )
+    allowed_cidrs: Cidrs = ()
+
+
+@frozen
+class NetworkConfig:
+    dns_servers: tuple[Annotated[str, _check_resolver], ...] = ()
+    egress: EgressConfig = Factory(EgressConfig)
+
+
+@frozen
+class SnapshotConfig:
+    repository_backend: Literal["posix_fs"] = "posix_fs"
+    local_cache_path: str = "$AENV_HOME/snapshot-local-cache"
+
+
+@frozen
+class PosixFsConfig:
+    snapshot_store: str = "$AENV_HOME/snapshot-store"
+
+
+@frozen
+class BackendConfig:
+    posix_fs: PosixFsConfig = Factory(PosixFsConfig)
+
+
+@frozen
+class LogConfig:
+    format: LogFormat = "compact"
+    level: LogLevel = "info"
+
+
+@frozen
+class Settings:
+    """The file's keys. docs/configuration.md explains each."""
+
+    api_addr: Annotated[str, split_address] = "127.0.0.1:8000"
+    home_path: str = _DEFAULT_HOME
+    deps_path: str = "$AENV_HOME/deps"
+    runtime_path: str = "/run/aenv"
+    vmm: Literal["auto", VmmName] = "auto"
+    machine: MachineConfig = Factory(MachineConfig)
+    firecracker: FirecrackerConfig = Factory(FirecrackerConfig)
+    envd: EnvdConfig = Factory(EnvdConfig)
+    orchestrator: OrchestratorConfig = Factory(OrchestratorConfig)
+    block: BlockConfig = Factory(BlockConfig)
+    network: NetworkConfig = Factory(NetworkConfig)
+    snapshot: SnapshotConfig = Factory(SnapshotConfig)
+    backend: BackendConfig = Factory(BackendConfig)
+    log: LogConfig = Factory(LogConfig)
+
+
+@frozen
+class Config(Settings):
+    folder: Path = attrs.field(factory=Path.cwd, kw_only=True)
+
+    @property
+    def home(self) -> Path:
+        return self.folder / Path(self.home_path).expanduser()
+
+    @property
+    def deps(self) -> Path:
+        return self.path(self.deps_path)
+
+    def path(self, setting: str) -> Path:
+        """Where a path setting points: `$AENV_HOME` is expanded, and the file's folder is the base."""
+        expanded = re.sub(r"\$AENV_HOME\b|\$\{AENV_HOME\}", lambda _: str(self.home), setting)
+        return self.folder / Path(expanded).expanduser()
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    try:
+        raw = path.read_bytes()
+        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = raw.decode("utf-16" if wide else "utf-8-sig")
+        table = tomllib.loads(re.sub(r"\r\n?", "\n", text))
+        parse(Settings, table, "the file")
+    except OSError as error:
+        raise SetupError(f"cannot read the configuration file {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{path}: line {line} is not UTF-8; save the file as UTF-8") from None
+    except ValueError as error:
+        raise SetupError(f"{path}: {error}") from None
+    return table
+
+
+def load_config(environment: Mapping[str, str], path: Path | None = None) -> Config:
+    """Raises SetupError, naming the file or the variable that is at fault."""
+    if path is None and environment.get("AENV_CONFIG_PATH"):
+        path = Path(environment["AENV_CONFIG_PATH"])
+    usual = Path(environment.get("AENV_HOME_PATH") or _DEFAULT_HOME) / "config/config.toml"
+    try:
+        path = path or (usual if usual.exists() else None)
+    except PermissionError:
+        raise SetupError(f"cannot look for {usual}; run this with sudo") from None
+    table = _read_file(path) if path else {}
+
+    for variable, key in _VARIABLES.items():
+        value = environment.get(variable, "").strip()
+        if not value:
+            continue
+        *sections, name = key.split(".")
+        section = table
+        for part in sections:
+            section = section.setdefault(part, {})
+        is_path = variable.endswith(("_PATH", "_STORE")) and not value.startswith(("$", "~"))
+        section[name] = str(Path(value).absolute()) if is_path else value
+        try:
+            parse(Settings, table, variable)
+        except ValueError as error:
+            raise SetupError(str(error).replace(key, variable, 1)) from None
+
+    settings = attrs.asdict(parse(Settings, table, "the configuration"), recurse=False)
+    return Config(**settings, folder=path.absolute().parent if path else Path.cwd())
+
+
+def api_key(config: Config, environment: Mapping[str, str]) -> str:
+    """The operator's key, or else one that is generated once and kept in the home folder."""
+    key, source = environment.get("AENV_API_KEY", "").strip(), "AENV_API_KEY"
+    if not key:
+        path = _MOUNTED_KEY if _MOUNTED_KEY.exists() else config.home / "secrets/api-key"
+        if not path.exists():
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            # Older E2B SDKs accept only this form.
+            write_atomically(path, f"e2b_{secrets.token_hex(20)}\n".encode())
+        key, source = path.read_text("utf-8-sig", "replace").strip(), str(path)
+    if not re.fullmatch(r"[A-Za-z0-9._~-]{32,256}", key):
+        raise SetupError(f"the API key in {source} must be 32 to 256 letters, digits, '.', '_', '~' or '-'")
+    return key

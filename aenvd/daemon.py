@@ -1,0 +1,88 @@
+"""The root of the supervision tree. It starts from the top down, and stops from the bottom up."""
+
+import os
+import resource
+import signal
+import socket
+from collections.abc import AsyncIterator
+from contextlib import suppress
+
+import trio
+
+from aenvd import __version__
+from aenvd.api.app import App
+from aenvd.api.server import serve_http
+from aenvd.config import Config, api_key
+from aenvd.doctor import listen, prerequisites
+from aenvd.errors import SetupError
+from aenvd.image.kit import set_up
+from aenvd.log import log
+from aenvd.sandbox.claim import Claim, claim_host
+from aenvd.sandbox.host import open_host
+from aenvd.sandbox.kit import Kit
+from aenvd.sandbox.node import open_node
+from aenvd.tasks import background
+
+_THREADS = 256
+
+
+def _base_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _print_exports(url: str, key: str) -> None:
+    print(f"# aenvd is ready at {url}. Stop it with Ctrl-C; running sandboxes are paused.")
+    print(f"export E2B_API_URL={url}\nexport E2B_SANDBOX_URL={url}\nexport E2B_API_KEY={key}", flush=True)
+
+
+def _stop_signals() -> list[signal.Signals]:
+    # A terminal that closes sends SIGHUP, unless `nohup` has had it ignored.
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGTERM, signal.SIGINT, *hangup]
+
+
+async def _run(
+    config: Config, claim: Claim, kit: Kit, listener: socket.socket, key: str, print_exports: bool
+) -> None:
+    trio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
+    app, url = App(key), _base_url(listener)
+    ready, stop = trio.Event(), trio.Event()
+
+    async def await_signal(signals: AsyncIterator[int], everything: trio.CancelScope) -> None:
+        log.info("stopping", signal=signal.Signals(await anext(signals)).name)
+        stop.set()
+        if not ready.is_set():
+            everything.cancel()  # nothing runs yet, so there is nothing to save
+
+    with trio.open_signal_receiver(*_stop_signals()) as signals:
+        async with background() as tasks:
+            tasks.start_soon(await_signal, signals, tasks.cancel_scope)
+            tasks.start_soon(serve_http, app, listener)
+            async with open_host(config, claim, kit) as host, open_node(host) as node:
+                app.open(node)
+                ready.set()
+                log.info("ready", url=url, version=__version__)
+                if print_exports:
+                    _print_exports(url, key)
+                await stop.wait()
+                await app.close()
+                await node.drain()
+    log.info("stopped")
+
+
+def serve(config: Config, *, print_exports: bool) -> None:
+    for finding in prerequisites(config):
+        if finding.verdict == "fail":
+            raise SetupError(finding.message)
+        if finding.verdict == "warn":
+            log.warning(finding.message)
+    with suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with listen(config) as listener, claim_host(config) as claim:
+        key = api_key(config, os.environ)
+        kit = Kit.find(config.deps) or set_up(config)
+        os.umask(0o077)
+        trio.run(_run, config, claim, kit, listener, key, print_exports)

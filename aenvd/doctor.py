@@ -1,0 +1,138 @@
+"""What this host can do, and how to fix what it cannot. `serve` refuses to start on a failed check."""
+
+import errno
+import os
+import shutil
+import socket
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from aenvd.config import Config, split_address
+from aenvd.errors import SetupError
+from aenvd.sandbox.host import uses_ublk
+from aenvd.sandbox.kit import Kit
+from aenvd.sandbox.vmm_choice import (
+    TCG_WARNING,
+    choice_path,
+    firecracker_paths,
+    kvm_obstacle,
+    remembered_choice,
+)
+from aenvd.snap import ublk
+from aenvd.snap.workers import FUSE_DEVICE
+from aenvd.vm import qemu
+from aenvd.vm.firewall import forwarding_obstacle
+
+_BUILD_TOOLS = ("mmdebstrap", "mke2fs", "gcc", "cpio", "depmod", "zstd", "xz")
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "warn", "fail"]
+    subject: str
+    message: str
+
+
+def require_root() -> None:
+    if os.geteuid() != 0:
+        raise SetupError("this needs root, for namespaces and mounts; run it with sudo")
+
+
+def listen(config: Config) -> socket.socket:
+    host, port = split_address(config.api_addr)
+    try:
+        return socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
+        )
+    except OSError as error:
+        why = (
+            "something else is using it; stop that, or"
+            if error.errno == errno.EADDRINUSE
+            else f"{error.strerror};"
+        )
+        raise SetupError(
+            f"cannot listen on {config.api_addr}: {why} set API_ADDR to another address"
+        ) from None
+
+
+def _load_module(device: Path, module: str) -> None:
+    if not device.exists() and shutil.which("modprobe"):
+        subprocess.run(["modprobe", "--quiet", module], check=False, capture_output=True)
+
+
+def _device(device: Path, module: str) -> Finding:
+    _load_module(device, module)
+    try:
+        if not device.is_char_device():
+            raise OSError(errno.ENODEV, "no such device")
+        os.close(os.open(device, os.O_RDWR))
+    except OSError as error:
+        fix = f"run `modprobe {module}`, or in a container add --device {device}"
+        return Finding("fail", module, f"cannot open {device} ({error.strerror}); {fix}")
+    return Finding("ok", module, str(device))
+
+
+def _program(name: str, missing: Literal["warn", "fail"]) -> Finding:
+    path = shutil.which(name)
+    return (
+        Finding("ok", name, path)
+        if path
+        else Finding(missing, name, f"{name} is not installed; run scripts/setup")
+    )
+
+
+def prerequisites(config: Config) -> Iterator[Finding]:
+    """What `serve` checks as it starts."""
+    yield _device(FUSE_DEVICE, "fuse")
+    yield _device(Path("/dev/net/tun"), "tun")
+    yield _program("nft", "fail")
+    if config.block.device != "fuse":
+        _load_module(ublk.CONTROL, "ublk_drv")
+    try:
+        yield Finding(
+            "ok", "disks", "exported through ublk" if uses_ublk(config) else "exported through FUSE"
+        )
+    except SetupError as error:
+        yield Finding("fail", "disks", str(error))
+    if obstacle := forwarding_obstacle():
+        yield Finding("warn", "firewall", obstacle)
+
+
+def _vmm(config: Config) -> Iterator[Finding]:
+    if config.vmm != "firecracker":
+        yield _program(qemu.PROGRAM, "warn" if config.vmm == "auto" else "fail")
+    if config.vmm != "qemu-tcg":
+        lacking: Literal["warn", "fail"] = "warn" if config.vmm == "auto" else "fail"
+        obstacle = kvm_obstacle()
+        yield Finding(lacking, "kvm", obstacle) if obstacle else Finding("ok", "kvm", "/dev/kvm opens")
+        if config.vmm != "qemu-kvm" and not obstacle:
+            for path in firecracker_paths(config):
+                missing = Finding(lacking, path.name, f"{path} is missing; run `aenvd setup`")
+                yield Finding("ok", path.name, str(path)) if path.exists() else missing
+    choice = remembered_choice(config) if config.vmm == "auto" else None
+    if choice:
+        message = f"auto chose {choice.vmm} ({choice.reason}); delete {choice_path(config)} to choose again"
+    else:
+        message = (
+            "auto will choose when `aenvd serve` first boots a guest" if config.vmm == "auto" else config.vmm
+        )
+    if (choice.vmm if choice else config.vmm) == "qemu-tcg":
+        yield Finding("warn", "vmm", f"{message}: {TCG_WARNING}")
+    else:
+        yield Finding("ok", "vmm", message)
+
+
+def examine(config: Config) -> Iterator[Finding]:
+    yield from prerequisites(config)
+    yield from _vmm(config)
+    if kit := Kit.find(config.deps):
+        yield Finding("ok", "guest kit", f"Linux {kit.contents.kernel_release} in {kit.folder}")
+    else:
+        yield Finding("warn", "guest kit", "not built yet; run `aenvd setup`")
+        yield from (_program(tool, "fail") for tool in _BUILD_TOOLS)
+    try:
+        listen(config).close()
+        yield Finding("ok", "address", f"{config.api_addr} is free")
+    except SetupError as error:
+        yield Finding("warn", "address", str(error))

@@ -1,0 +1,65 @@
+"""Every error that we raise on purpose. Its type says whose fault it is; its text says what to do."""
+
+
+class AenvError(Exception):
+    """`reason` is a stable name for programs to match on, where the type alone is not enough."""
+
+    def __init__(self, message: str, *, reason: str | None = None) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class SetupError(AenvError):
+    """The operator's: a prerequisite is missing, or the configuration is wrong."""
+
+
+class InvalidRequest(AenvError):
+    """The caller's: the input is malformed, or asks for something unsupported."""
+
+
+class TooLarge(InvalidRequest):
+    """The caller's: the input is past a stated limit."""
+
+
+class Unauthenticated(AenvError):
+    """The caller's: a key, token or user is missing or wrong."""
+
+
+class NotFound(AenvError):
+    """The caller's: what it named does not exist."""
+
+
+class Conflict(AenvError):
+    """The caller's: what it named is in the wrong state for the request."""
+
+
+class AlreadyExists(Conflict):
+    """The caller's: what it wanted to make is there already."""
+
+
+class DeadlineExceeded(AenvError):
+    """The caller's own time limit has passed."""
+
+
+class Unavailable(AenvError):
+    """Ours, and passing: the node is starting, stopping or full."""
+
+
+class StorageError(AenvError):
+    """Ours: stored bytes could not be read or written."""
+
+
+class DiskFull(StorageError):
+    """There is no room left, on the host or in the guest."""
+
+
+class VmError(AenvError):
+    """Ours: a VMM, or the network around it, failed."""
+
+
+class GuestError(AenvError):
+    """The guest's: its agent broke the protocol, or did not answer in time."""
+
+
+class GuestGone(AenvError):
+    """The sandbox is not running, or stopped during the request."""

@@ -1,0 +1,1 @@
+"""Making root filesystems: the guest kit and its `base` template."""

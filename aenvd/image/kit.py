@@ -1,0 +1,112 @@
+"""`aenvd setup`: builds the guest kit, and fetches Firecracker where it could run."""
+
+import hashlib
+import io
+import os
+import platform
+import shutil
+import tarfile
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from aenvd.config import Config
+from aenvd.errors import SetupError
+from aenvd.files import flush, locked
+from aenvd.image.debian import build_debian_parts
+from aenvd.image.kernel import build_initrd
+from aenvd.image.tools import run, say, step
+from aenvd.sandbox.kit import DEBIAN_RECIPE, FIRECRACKER_VERSION, SOURCES, Kit, firecracker_folder, kit_name
+from aenvd.sandbox.vmm_choice import kvm_obstacle
+
+_RELEASES = "https://github.com/firecracker-microvm/firecracker/releases/download"
+_FIRECRACKER_SHA256 = {
+    "x86_64": "382a02a869e4d6d5cb14c40577f9545e8458021ea8b0b2d3fc10ec14d9c242e6",
+    "aarch64": "8d0e69f6d6f9a1724551f607f18504052c16c1828ee3d4d7b6e6c73380871e0e",
+}
+
+
+@contextmanager
+def _building(folder: Path) -> Iterator[Path]:
+    """Yield a draft that takes the folder's name only once it is whole and on disk."""
+    draft = folder.with_name(f"{folder.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    draft.mkdir()
+    try:
+        yield draft
+        for path in [*draft.rglob("*"), draft]:
+            flush(path)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _assemble(debian: Path, kit: Path) -> None:
+    for part in debian.iterdir():
+        if part.is_file():
+            os.link(part, kit / part.name)
+    native = SOURCES / "native"
+    run("gcc", "-O2", "-s", "-static", "-pthread", "-o", kit / "agent", *sorted(SOURCES.glob("guest/*.c")))
+    run("gcc", "-O2", "-o", kit / "launcher", native / "launcher.c")
+    run("gcc", "-O2", "-o", kit / "tsc_rate", native / "tsc_rate.c")
+    run("gcc", "-O2", "-shared", "-fPIC", "-o", kit / "shared_memory.so", native / "shared_memory.c")
+    (kit / "initrd").write_bytes(
+        build_initrd({"init": kit / "agent"}, sorted((debian / "boot-modules").iterdir()))
+    )
+
+
+def install_firecracker(url: str, sha256: str, folder: Path) -> None:
+    try:
+        with urllib.request.urlopen(url, timeout=60) as response:
+            archive = response.read()
+    except OSError as error:
+        raise SetupError(
+            f"cannot download {url} ({error}); or set firecracker.binary_path to a copy"
+        ) from None
+    if hashlib.sha256(archive).hexdigest() != sha256:
+        raise SetupError(f"{url} does not have the pinned SHA-256; try again, or set firecracker.binary_path")
+    release = f"{FIRECRACKER_VERSION}-{platform.machine()}"
+    with tarfile.open(fileobj=io.BytesIO(archive)) as tar, _building(folder) as draft:
+        members = {Path(member.name).name: member for member in tar}
+        for name in ("firecracker", "jailer"):
+            program = tar.extractfile(members[f"{name}-{release}"])
+            assert program
+            (draft / name).write_bytes(program.read())
+            (draft / name).chmod(0o755)
+
+
+def _fetch_firecracker(config: Config) -> None:
+    folder = firecracker_folder(config.deps)
+    wanted = config.vmm in ("auto", "firecracker") and not config.firecracker.binary_path
+    if not wanted or folder.exists() or kvm_obstacle():
+        return
+    url = f"{_RELEASES}/{FIRECRACKER_VERSION}/firecracker-{FIRECRACKER_VERSION}-{platform.machine()}.tgz"
+    try:
+        with step(f"Downloading Firecracker {FIRECRACKER_VERSION}"):
+            install_firecracker(url, _FIRECRACKER_SHA256[platform.machine()], folder)
+    except SetupError as error:
+        if config.vmm == "firecracker":
+            raise
+        say(f"    going on with QEMU: {error}")
+
+
+def set_up(config: Config) -> Kit:
+    """Does only what has not been done. Daemons that share the folder may call this at once."""
+    os.umask(0o022)  # the kit is read by VMMs, and the guest's files by its users
+    config.deps.mkdir(parents=True, exist_ok=True)
+    with locked(config.deps / "lock"):
+        if Kit.find(config.deps) is None:
+            debian = config.deps / f"debian-{DEBIAN_RECIPE}"
+            if not debian.exists():
+                with _building(debian) as draft:
+                    build_debian_parts(draft)
+            with (
+                step("Building the agent and the initrd"),
+                _building(config.deps / f"kit-{kit_name()}") as draft,
+            ):
+                _assemble(debian, draft)
+        _fetch_firecracker(config)
+    kit = Kit.find(config.deps)
+    assert kit
+    return kit

@@ -1,0 +1,74 @@
+"""The system calls that Python 3.11 does not wrap."""
+
+import ctypes
+import os
+from pathlib import Path
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWNET = 0x40000000
+MS_NOSUID = 0x2
+MS_NODEV = 0x4
+MS_REC = 0x4000
+MS_SLAVE = 0x80000
+_MNT_DETACH = 0x2
+_PUNCH_HOLE_KEEPING_SIZE = 0x3
+_CAPABILITY_VERSION_3 = 0x20080522
+_CAP_SYS_ADMIN = 21
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _checked(result: int, call: str) -> int:
+    if result < 0:
+        number = ctypes.get_errno()
+        raise OSError(number, f"{call}: {os.strerror(number)}")
+    return result
+
+
+def syscall(number: int, *arguments: int) -> int:
+    return _checked(_libc.syscall(*map(ctypes.c_long, (number, *arguments))), f"system call {number}")
+
+
+def unshare(flags: int) -> None:
+    _checked(_libc.unshare(flags), "unshare")
+
+
+def setns(fd: int, kind: int) -> None:
+    _checked(_libc.setns(fd, kind), "setns")
+
+
+def mount(source: str, target: Path, kind: str = "", flags: int = 0, options: str = "") -> None:
+    arguments = (source.encode(), os.fsencode(target), kind.encode(), ctypes.c_ulong(flags), options.encode())
+    _checked(_libc.mount(*arguments), f"mount {target}")
+
+
+def unmount(target: Path) -> None:
+    _checked(_libc.umount2(os.fsencode(target), _MNT_DETACH), f"unmount {target}")
+
+
+def punch_hole(fd: int, offset: int, length: int) -> None:
+    span = (ctypes.c_int64(offset), ctypes.c_int64(length))
+    _checked(_libc.fallocate(fd, _PUNCH_HOLE_KEEPING_SIZE, *span), "fallocate")
+
+
+def drop_admin_capability() -> None:
+    """Give up CAP_SYS_ADMIN in the calling thread alone."""
+    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
+    sets = (ctypes.c_uint32 * 6)()
+    _checked(_libc.capget(header, sets), "capget")
+    sets[0] &= ~(1 << _CAP_SYS_ADMIN)
+    _checked(_libc.capset(header, sets), "capset")
+
+
+def boot_id() -> str:
+    """Changes when the host restarts, and its page cache is lost."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+
+
+def oom_kill_count() -> int:
+    counters = dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())
+    return int(counters.get("oom_kill", 0))
+
+
+def memory_total() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

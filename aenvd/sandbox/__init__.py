@@ -1,0 +1,1 @@
+"""Sandboxes: their lifecycle, their records, and the instances that run them."""

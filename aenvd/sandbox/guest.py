@@ -1,0 +1,108 @@
+"""A running guest as its users know it: accounts, home directories, and a command's environment."""
+
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+
+from attrs import frozen
+
+from aenvd.errors import InvalidRequest, Unauthenticated
+from aenvd.snap.manifest import Defaults
+from aenvd.strict import shown
+from aenvd.vm.filesystem import Filesystem, Owner
+from aenvd.vm.link import Link
+from aenvd.vm.processes import Command, Processes
+
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+
+
+@frozen
+class Account:
+    name: str
+    owner: Owner
+    home: str
+    groups: tuple[int, ...] = ()
+
+
+def _is_id(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) <= 10 and int(text) < 0xFFFFFFFF
+
+
+def _rows(table: bytes | None, width: int) -> Iterator[list[str]]:
+    for line in (table or b"").decode(errors="replace").splitlines():
+        row = line.split(":")
+        if len(row) >= width and _is_id(row[2]):
+            yield row
+
+
+class Accounts:
+    """The guest's /etc/passwd and /etc/group. Either may be missing or hold nonsense."""
+
+    def __init__(self, passwd: bytes | None, group: bytes | None) -> None:
+        self._users = [
+            Account(row[0], Owner(int(row[2]), int(row[3])), row[5] or "/")
+            for row in _rows(passwd, 6)
+            if _is_id(row[3])
+        ]
+        self._users.append(Account("root", Owner(0, 0), "/root"))
+        self._groups = [(row[0], int(row[2]), row[3].split(",")) for row in _rows(group, 4)]
+        self._groups.append(("root", 0, []))
+        self._user_names = {user.owner.uid: user.name for user in reversed(self._users)}
+        self._group_names = {gid: name for name, gid, _ in reversed(self._groups)}
+
+    def find(self, who: str) -> Account:
+        """`who` is a user or `user:group`, each by name or number, as in a Dockerfile."""
+        name, _, group = who.partition(":")
+        user = next((user for user in self._users if name in (user.name, str(user.owner.uid))), None)
+        if user is None and _is_id(name):
+            user = Account(name, Owner(int(name), 0), "/")
+        gid = next(
+            (gid for each, gid, _ in self._groups if each == group), int(group) if _is_id(group) else None
+        )
+        if user is None or (group and gid is None):
+            raise Unauthenticated(f"invalid username: {shown(who)} is not an account in the sandbox")
+        owner = Owner(user.owner.uid, user.owner.gid if gid is None else gid)
+        others = () if group else (gid for _, gid, members in self._groups if user.name in members)
+        return Account(user.name, owner, user.home, (owner.gid, *others))
+
+    def user_name(self, uid: int) -> str:
+        return self._user_names.get(uid, str(uid))
+
+    def group_name(self, gid: int) -> str:
+        return self._group_names.get(gid, str(gid))
+
+
+class Guest:
+    def __init__(self, link: Link, defaults: Defaults) -> None:
+        self.link, self.defaults = link, defaults
+        self.files, self.processes = Filesystem(link), Processes(link)
+
+    async def session(self, user: str | None = None) -> "Session":
+        """Accounts are read each time, since the guest may have changed them."""
+        accounts = Accounts(*await self.files.read_small(["/etc/passwd", "/etc/group"]))
+        return Session(self, accounts, accounts.find(user or self.defaults.user))
+
+
+@frozen
+class Session:
+    """A guest from the point of view of one of its users."""
+
+    guest: Guest
+    accounts: Accounts
+    account: Account
+
+    def resolve(self, path: str) -> str:
+        """Relative paths start at the user's home. Only an empty one means the working directory."""
+        path = path or self.guest.defaults.workdir or "~"
+        if path == "~" or path.startswith("~/"):
+            path = "." + path[1:]
+        elif path.startswith("~"):
+            raise InvalidRequest(f"cannot expand another user's home directory in {shown(path)}")
+        return "/" + posixpath.normpath(posixpath.join("/", self.account.home, path)).lstrip("/")
+
+    def command(
+        self, argv: Sequence[str], directory: str = "", environment: Mapping[str, str] | None = None
+    ) -> Command:
+        account = self.account
+        own = {"PATH": _PATH, "HOME": account.home, "USER": account.name, "LOGNAME": account.name}
+        merged = {**own, **self.guest.defaults.environment, **(environment or {})}
+        return Command(argv, merged, self.resolve(directory), *account.owner, account.groups)

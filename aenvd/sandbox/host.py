@@ -1,0 +1,86 @@
+"""The parts that a node lends to its instances."""
+
+import hashlib
+import platform
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import cache
+from pathlib import Path
+
+from attrs import frozen
+
+from aenvd.config import Config, split_address
+from aenvd.errors import SetupError
+from aenvd.sandbox.claim import Claim
+from aenvd.sandbox.kit import Kit
+from aenvd.sandbox.staging import Staging
+from aenvd.snap import ublk
+from aenvd.snap.devices import Devices
+from aenvd.snap.manifest import Compatibility
+from aenvd.snap.objects import DirectoryStore
+from aenvd.snap.store import Store
+from aenvd.snap.workers import Workers
+from aenvd.tasks import background, in_thread
+from aenvd.vm.dns import DnsForwarder
+from aenvd.vm.machine import Vmm
+from aenvd.vm.network import Network, open_network
+
+
+@cache
+def host_cpu() -> tuple[str, tuple[str, ...]]:
+    """Its vendor and model, and its features."""
+    first = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    facts = {
+        key.strip(): value.strip() for key, _, value in (line.partition(":") for line in first.splitlines())
+    }
+    naming = ("vendor_id", "cpu family", "model", "CPU implementer", "CPU part")
+    model = "-".join([platform.machine(), *(facts[key] for key in naming if key in facts)])
+    return model, tuple(sorted((facts.get("flags") or facts.get("Features", "")).split()))
+
+
+def compatibility(vmm: Vmm) -> Compatibility:
+    model, features = host_cpu()
+    # An emulated guest sees none of the host's features, but it does count the host's cycles.
+    return Compatibility(vmm.build, model, () if vmm.name == "qemu-tcg" else features)
+
+
+def uses_ublk(config: Config) -> bool:
+    if config.block.device == "ublk" and not ublk.CONTROL.exists():
+        raise SetupError(f'block.device is "ublk", but {ublk.CONTROL} is missing; run: modprobe ublk_drv')
+    return config.block.device != "fuse" and ublk.CONTROL.exists()
+
+
+@frozen
+class Host:
+    config: Config
+    claim: Claim
+    kit: Kit
+    store: Store
+    devices: Devices
+    network: Network
+    staging: Staging
+
+
+@asynccontextmanager
+async def open_host(config: Config, claim: Claim, kit: Kit) -> AsyncIterator[Host]:
+    """The block workers stop when the block ends, so every instance must have ended by then."""
+    objects = DirectoryStore(config.path(config.backend.posix_fs.snapshot_store))
+    store = Store(
+        config.path(config.orchestrator.persisted_sandbox_store_path) / "layers", objects, claim.node_id
+    )
+    mark = None
+    if uses_ublk(config):
+        mark = int.from_bytes(hashlib.sha256(f"{claim.node_id} {config.home}".encode()).digest()[:8])
+        ublk.keep_udev_away()
+        await in_thread(ublk.delete_marked_devices, mark)
+    egress = config.network.egress
+    async with (
+        open_network(claim.number, egress.always_denied_cidrs, egress.allowed_cidrs) as network,
+        background() as services,
+    ):
+        worker_options = {"log_format": config.log.format, "log_level": config.log.level}
+        workers = Workers(services, claim.runtime, config.block.disks_per_worker, worker_options)
+        resolvers = [split_address(server, 53) for server in config.network.dns_servers]
+        await services.start(DnsForwarder(network.router, resolvers).serve)
+        devices = Devices(store, workers, claim.flat_cache, mark)
+        yield Host(config, claim, kit, store, devices, network, Staging(claim.staging))

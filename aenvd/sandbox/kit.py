@@ -1,0 +1,59 @@
+"""The guest kit as `aenvd setup` leaves it: what a boot needs, and the programs that confine a VMM."""
+
+import hashlib
+import platform
+from importlib.resources import files
+from pathlib import Path
+from typing import Literal
+
+from attrs import frozen
+
+from aenvd import formats
+from aenvd.snap.blobs import Hashed
+from aenvd.snap.manifest import Blob
+
+FIRECRACKER_VERSION = "v1.16.1"
+# Raise this when what is taken from Debian, or how it is put together, changes.
+DEBIAN_RECIPE = 1
+BASE_DISK_SIZE = 16 << 30
+
+SOURCES = Path(str(files("aenvd.vm")))
+
+
+def kit_name() -> str:
+    """Changes with the C sources, so that an upgrade builds a new kit beside the old one."""
+    digest = hashlib.sha256(f"{DEBIAN_RECIPE} {platform.machine()}".encode())
+    for source in sorted(SOURCES.glob("*/*.[ch]")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def firecracker_folder(deps: Path) -> Path:
+    return deps / f"firecracker-{FIRECRACKER_VERSION}"
+
+
+@frozen
+class Contents:
+    kernel_release: str
+    base: Blob
+    modules: Blob
+
+
+@frozen
+class Kit:
+    folder: Path
+    contents: Contents
+
+    @classmethod
+    def find(cls, deps: Path) -> "Kit | None":
+        folder = deps / f"kit-{kit_name()}"
+        path = folder / "contents.json"
+        return cls(folder, formats.decode(Contents, path.read_bytes(), str(path))) if path.exists() else None
+
+    @property
+    def id(self) -> str:
+        return f"{self.folder.name} {self.contents.modules.name}"
+
+    def layer(self, name: Literal["base", "modules"]) -> tuple[Path, Hashed]:
+        hashes = (self.folder / f"{name}.chunks").read_bytes()
+        return self.folder / f"{name}.layer", Hashed(getattr(self.contents, name), hashes)

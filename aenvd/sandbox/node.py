@@ -1,0 +1,211 @@
+"""A node's sandboxes, and the operations that involve more than one of them."""
+
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager, closing
+
+import trio
+from attrs import Factory, evolve, frozen
+
+from aenvd.errors import AenvError, Conflict, InvalidRequest, NotFound
+from aenvd.log import log
+from aenvd.sandbox.host import Host
+from aenvd.sandbox.lifecycle import State
+from aenvd.sandbox.records import OnExpiry, Options, Record, Records, Stop
+from aenvd.sandbox.sandbox import Sandbox, Surroundings, disks_alone
+from aenvd.sandbox.templates import BASE, find_template, hold_template, install_base, restorable
+from aenvd.sandbox.vmm_choice import choose_vmm
+from aenvd.snap.catalog import DEFAULT_TAG, Template, random_id, split_reference
+from aenvd.snap.manifest import Snapshot
+from aenvd.strict import shown
+from aenvd.tasks import background, in_thread, task_group
+from aenvd.vm.machine import Vmm
+
+_COLLECTION_INTERVAL = 1800
+_TIDYING_INTERVAL = 60
+_PAUSES_AT_ONCE = 32
+
+
+@frozen
+class Wish:
+    """What a caller wants of a new sandbox, whatever it starts from."""
+
+    timeout: float
+    metadata: Mapping[str, str] = Factory(dict)
+    environment: Mapping[str, str] = Factory(dict)
+    on_expiry: OnExpiry = "default"
+    vcpus: int | None = None
+    memory_mib: int | None = None
+
+
+async def _logging_failure(chore: Callable[[], Awaitable[None]]) -> None:
+    try:
+        await chore()
+    except AenvError as error:
+        log.error("background work failed", work=chore.__qualname__, error=str(error))
+    except Exception:
+        log.exception("background work failed", work=chore.__qualname__)
+
+
+class Node:
+    def __init__(
+        self, host: Host, vmm: Vmm, records: Records, supervisors: trio.Nursery, chores: trio.Nursery
+    ) -> None:
+        self.host, self.vmm = host, vmm
+        self._records, self._chores = records, chores
+        self._sandboxes: dict[str, Sandbox] = {}
+        self._draining = trio.Event()
+        self._around = Surroundings(
+            host, vmm, records, supervisors, self.later, self._sandboxes, self._draining
+        )
+
+    def later(self, chore: Callable[[], Awaitable[None]]) -> None:
+        """Run it in the background. A clean shutdown waits for it."""
+        self._chores.start_soon(_logging_failure, chore)
+
+    @property
+    def draining(self) -> bool:
+        return self._draining.is_set()
+
+    def records(self) -> Iterable[Record]:
+        return (each.record for each in self._sandboxes.values() if each.record.state is not State.GONE)
+
+    def find(self, sandbox_id: str) -> Sandbox | None:
+        sandbox = self._sandboxes.get(sandbox_id)
+        return sandbox if sandbox and sandbox.record.state is not State.GONE else None
+
+    async def get(self, sandbox_id: str) -> Sandbox:
+        if sandbox := self.find(sandbox_id):
+            return sandbox
+        stops = await in_thread(self._records.stops, sandbox_id, 1)
+        raise NotFound(
+            f"sandbox {shown(sandbox_id)} was not found" + (f" (cause: {stops[0].cause})" if stops else "")
+        )
+
+    async def stops(self, sandbox_id: str) -> list[Stop]:
+        """Those of the last day, newest first. A sandbox that still exists always has its latest."""
+        if stops := await in_thread(self._records.stops, sandbox_id):
+            return stops
+        latest = (await self.get(sandbox_id)).record.last_stop
+        return [latest] if latest else []
+
+    async def _start(self, origin: Snapshot, options: Options, timeout: float) -> Sandbox:
+        sandbox = Sandbox(self._around, Record(random_id(), secrets.token_hex(32), options, origin))
+        await sandbox.start(timeout)
+        log.info("sandbox started", sandbox=sandbox.id, template=options.template_name or options.template_id)
+        return sandbox
+
+    async def create(self, reference: str, wish: Wish, *, reboot: bool = False) -> Sandbox:
+        """With `reboot`, a snapshot's disk is booted and its memory left unused."""
+        with self.host.store.holder() as holder:
+            template, snapshot = await hold_template(self.host.store, reference, holder)
+            if reboot and snapshot.memory:
+                origin = await disks_alone(snapshot, self.host, self.vmm, holder)
+                origin = evolve(
+                    origin, vcpus=wish.vcpus or origin.vcpus, memory_mib=wish.memory_mib or origin.memory_mib
+                )
+            else:
+                origin = await restorable(self.host, self.vmm, snapshot, holder, wish.vcpus, wish.memory_mib)
+            return await self.start(origin, wish, template.id, template.name)
+
+    async def start(
+        self, origin: Snapshot, wish: Wish, template_id: str, template_name: str | None
+    ) -> Sandbox:
+        """The caller must hold the origin's blobs until this returns."""
+        defaults = evolve(origin.defaults, environment={**origin.defaults.environment, **wish.environment})
+        options = Options(template_id, template_name, wish.metadata, wish.on_expiry)
+        return await self._start(evolve(origin, defaults=defaults), options, wish.timeout)
+
+    async def fork(self, parent: Sandbox, count: int, timeout: float) -> list[Sandbox | AenvError]:
+        """One capture, and `count` restores at once. Each child may fail alone."""
+        children: list[Sandbox | AenvError] = []
+
+        async def start_child(origin: Snapshot) -> None:
+            try:
+                children.append(await self._start(origin, parent.record.options, timeout))
+            except AenvError as error:
+                children.append(error)
+
+        with self.host.store.holder() as holder:
+            origin = await parent.capture(holder)
+            async with task_group() as starts:
+                for _ in range(count):
+                    starts.start_soon(start_child, origin)
+        return children
+
+    async def snapshot(
+        self, sandbox: Sandbox, reference: str | None, *, memory: bool = True
+    ) -> tuple[Template, str]:
+        """Capture it and commit that to the repository. Returns the snapshot and its tag."""
+        store = self.host.store
+        name, tag = split_reference(reference) if reference else (None, DEFAULT_TAG)
+        if name and (taken := await in_thread(store.catalog.find, name)) and taken.name != name:
+            raise Conflict(f"the name {name!r} is the ID of another template; choose another")
+        with store.holder() as holder:
+            published = await store.publish(await sandbox.capture(holder, memory=memory), holder)
+            return await in_thread(store.catalog.commit, published, "snapshot", name, (tag,), sandbox.id), tag
+
+    async def delete_template(self, reference: str) -> None:
+        """With a tag that is not its only one, that tag alone goes. Sandboxes made from it are unaffected."""
+        store = self.host.store
+        template, tag = await find_template(store, reference)
+        if template.name == BASE:
+            raise InvalidRequest(f"the {BASE} template cannot be deleted")
+        if ":" in reference and tag not in template.tags:
+            raise NotFound(f"template {shown(reference)} was not found")
+        if ":" in reference and len(template.tags) > 1:
+            await in_thread(store.catalog.remove_tags, template.id, [tag])
+        else:
+            await in_thread(store.catalog.delete, template)
+        await store.sweep()
+        store.request_collection()
+
+    async def _recover(self) -> None:
+        sandboxes = [Sandbox(self._around, record) for record in await in_thread(self._records.load)]
+        for sandbox in sandboxes:
+            await sandbox.recover()
+        await self.host.store.reconcile()
+
+    async def _keep_tidy(self) -> None:
+        async def tidy() -> None:
+            for sandbox in [each for each in self._sandboxes.values() if each.past_retention]:
+                await sandbox.enforce_retention()
+            await in_thread(self._records.forget_old_stops)
+
+        while True:
+            await _logging_failure(tidy)
+            await trio.sleep(min(_TIDYING_INTERVAL, self.host.config.orchestrator.expired_retention_secs))
+
+    async def drain(self) -> None:
+        """Start nothing more, and pause whatever is running."""
+        self._draining.set()
+        limiter = trio.CapacityLimiter(_PAUSES_AT_ONCE)
+
+        async def shut_down(sandbox: Sandbox) -> None:
+            async with limiter:
+                await _logging_failure(sandbox.shut_down)
+
+        async with task_group() as pauses:
+            for sandbox in list(self._sandboxes.values()):
+                pauses.start_soon(shut_down, sandbox)
+
+
+@asynccontextmanager
+async def open_node(host: Host) -> AsyncIterator[Node]:
+    """Yields once `base` can be started. Drain it before leaving, or running sandboxes lose their memory."""
+    store = host.store
+    folder = host.config.path(host.config.orchestrator.persisted_sandbox_store_path)
+    with store.holder() as holder, closing(await in_thread(Records, folder)) as records:
+        base = await install_base(host, holder)
+        vmm = await choose_vmm(host, base)
+        # The chores' nursery is the outer one, as a supervisor may ask for a chore at any time.
+        async with task_group() as chores, background() as supervisors:
+            node = Node(host, vmm, records, supervisors, chores)
+            await node._recover()
+            supervisors.start_soon(store.keep_sweeping)
+            supervisors.start_soon(store.keep_collecting, _COLLECTION_INTERVAL)
+            supervisors.start_soon(node._keep_tidy)
+            holder.keep_only(
+                [*(await restorable(host, vmm, base, holder)).blobs(), host.kit.contents.modules]
+            )
+            yield node

@@ -1,0 +1,192 @@
+"""The repository's named snapshots. A template is one object, so changing it is one atomic write."""
+
+import base64
+import hashlib
+import re
+import secrets
+from collections.abc import Callable, Collection, Iterator, Mapping
+from datetime import datetime
+from typing import Literal
+
+from attrs import Factory, evolve, frozen
+
+from aenvd import formats
+from aenvd.errors import Conflict, InvalidRequest, NotFound
+from aenvd.snap.manifest import Snapshot, now
+from aenvd.snap.objects import ObjectStore
+from aenvd.strict import shown
+
+DEFAULT_TAG = "default"
+TEMPLATES, INDEX, DERIVED = "templates/", "index/", "derived/"
+
+Kind = Literal["template", "snapshot"]
+
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*(/[A-Za-z0-9][A-Za-z0-9._-]*)*")
+_TAG = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
+_ID = re.compile(r"[a-z2-7]{20}")
+_NAME_LIMIT = 128
+
+
+def random_id() -> str:
+    return _as_id(secrets.token_bytes(16))
+
+
+def _as_id(seed: bytes) -> str:
+    return base64.b32encode(seed).decode().lower()[:20]
+
+
+def id_for_name(name: str) -> str:
+    """A name's ID is its hash, so a lookup needs no index, and two writers meet at one object."""
+    return _as_id(hashlib.sha256(name.encode()).digest())
+
+
+def check_tag(tag: str) -> str:
+    if not _TAG.fullmatch(tag):
+        raise InvalidRequest(f"tag {shown(tag)} must be up to 128 letters, digits, '.', '_' or '-'")
+    return tag
+
+
+def split_reference(reference: str) -> tuple[str, str]:
+    """Parse `name` or `name:tag`."""
+    name, colon, tag = reference.partition(":")
+    if len(name) > _NAME_LIMIT or not _NAME.fullmatch(name):
+        raise InvalidRequest(
+            f"name {shown(name)} must be up to {_NAME_LIMIT} letters, digits, '.', '_', '-' or '/', "
+            "and start with a letter or a digit"
+        )
+    return name, check_tag(tag) if colon else DEFAULT_TAG
+
+
+@frozen
+class Template:
+    id: str
+    name: str | None
+    kind: Kind
+    tags: Mapping[str, str] = Factory(dict)  # to the ID of a build
+    builds: Mapping[str, Snapshot] = Factory(dict)
+    sandboxes: tuple[str, ...] = ()  # those from which it was captured
+    created_at: datetime = Factory(now)
+    updated_at: datetime = Factory(now)
+
+    def build(self, tag: str) -> Snapshot | None:
+        """`tag` may also be a build's ID."""
+        return self.builds.get(self.tags.get(tag, tag))
+
+    def with_tags(self, tags: Mapping[str, str], *added: Snapshot) -> "Template":
+        """A build that no tag points at any more is dropped."""
+        builds = {**self.builds, **{snapshot.id: snapshot for snapshot in added}}
+        return evolve(self, tags=tags, builds={id: builds[id] for id in tags.values()}, updated_at=now())
+
+    def index_keys(self) -> list[str]:
+        """Keys that sort newest first, in folders that stay small."""
+        age = f"{(1 << 44) - int(self.created_at.timestamp() * 1000):011x}"
+        by_kind = f"{INDEX}{self.kind}/{age[:5]}/{age[5:7]}/{age[7:9]}/{age[9:]}-{self.id}"
+        return [by_kind, *(f"{_sandbox_index(sandbox)}{age}-{self.id}" for sandbox in self.sandboxes)]
+
+
+@frozen
+class Derived:
+    """A snapshot that could be made again. It is kept while the layer named `owner` is."""
+
+    snapshot: Snapshot
+    owner: str
+
+
+def _sandbox_index(sandbox: str) -> str:
+    return f"{INDEX}sandbox/{sandbox[:2]}/{sandbox}/"
+
+
+def _template_key(id: str) -> str:
+    return f"{TEMPLATES}{id[:2]}/{id}"
+
+
+def derived_key(*inputs: object) -> str:
+    digest = hashlib.sha256(repr(inputs).encode()).hexdigest()
+    return f"{DERIVED}{digest[:2]}/{digest}"
+
+
+class Catalog:
+    """Calls block. The caller must have pinned the blobs of whatever it writes."""
+
+    def __init__(self, objects: ObjectStore) -> None:
+        self._objects = objects
+
+    def get(self, id: str) -> Template | None:
+        stored = self._objects.get(_template_key(id)) if _ID.fullmatch(id) else None
+        return stored and formats.decode(Template, stored.content, f"template {id}")
+
+    def find(self, name_or_id: str) -> Template | None:
+        return self.get(name_or_id) or self.get(id_for_name(name_or_id))
+
+    def update(self, id: str, change: Callable[[Template | None], Template]) -> Template:
+        """Apply `change` to the latest version. It runs again if another writer got in first."""
+        key = _template_key(id)
+        while True:
+            stored = self._objects.get(key)
+            current = stored and formats.decode(Template, stored.content, f"template {id}")
+            changed = change(current)
+            # Index entries go first: one that leads nowhere is skipped, but a missing one would hide it.
+            for index_key in set(changed.index_keys()) - set(current.index_keys() if current else ()):
+                self._objects.put(index_key, b"")
+            if self._objects.swap(key, stored and stored.version, formats.encode(changed)):
+                return changed
+
+    def commit(
+        self,
+        snapshot: Snapshot,
+        kind: Kind,
+        name: str | None,
+        tags: tuple[str, ...],
+        sandbox: str | None = None,
+    ) -> Template:
+        """Point `tags` at the snapshot, in the template called `name`, or in a new one with no name."""
+        id = id_for_name(name) if name else random_id()
+
+        def add_build(current: Template | None) -> Template:
+            template = current or Template(id, name, kind)
+            if template.kind != kind:
+                raise Conflict(f"the name {name!r} belongs to a {template.kind}; choose another")
+            if sandbox and sandbox not in template.sandboxes:
+                template = evolve(template, sandboxes=(*template.sandboxes, sandbox))
+            return template.with_tags({**template.tags, **dict.fromkeys(tags, snapshot.id)}, snapshot)
+
+        return self.update(id, add_build)
+
+    def remove_tags(self, id: str, tags: Collection[str]) -> None:
+        def untag(template: Template | None) -> Template:
+            if template is None:
+                raise NotFound(f"template {id} was not found")
+            return template.with_tags({tag: build for tag, build in template.tags.items() if tag not in tags})
+
+        self.update(id, untag)
+
+    def delete(self, template: Template) -> None:
+        self._objects.delete(_template_key(template.id))
+        for key in template.index_keys():
+            self._objects.delete(key)
+
+    def scan(self, kind: Kind, sandbox: str | None = None, after: str = "") -> Iterator[tuple[str, Template]]:
+        """Newest first, each with the value of `after` that continues from it."""
+        if sandbox is not None and not _ID.fullmatch(sandbox):
+            return
+        for key, _ in self._objects.list(_sandbox_index(sandbox) if sandbox else f"{INDEX}{kind}/", after):
+            template = self.get(key.rpartition("-")[2])
+            if template and key in template.index_keys():
+                yield key, template
+
+    def recall(self, key: str) -> Snapshot | None:
+        stored = self._objects.get(key)
+        return stored and formats.decode(Derived, stored.content, key).snapshot
+
+    def remember(self, key: str, derived: Derived, replacing: Snapshot | None) -> Snapshot:
+        """The first result wins: returns whichever snapshot now stands under `key`.
+
+        `replacing` is the one that stood there, but whose blobs had been collected.
+        """
+        while True:
+            stored = self._objects.get(key)
+            current = stored and formats.decode(Derived, stored.content, key).snapshot
+            if current and current != replacing:
+                return current
+            if self._objects.swap(key, stored and stored.version, formats.encode(derived)):
+                return derived.snapshot

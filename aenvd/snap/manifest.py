@@ -1,0 +1,120 @@
+"""A snapshot: an immutable list of the stored files from which a sandbox can start."""
+
+import uuid
+from collections.abc import Iterator, Mapping
+from datetime import UTC, datetime
+
+from attrs import Factory, evolve, frozen
+
+DIGEST_PREFIX = "sha256:"
+
+
+def now() -> datetime:
+    return datetime.now(UTC)
+
+
+def new_id() -> str:
+    return str(uuid.uuid4())
+
+
+@frozen
+class Blob:
+    """A layer or a device state. In the repository its name is its digest; on a node it is random."""
+
+    name: str
+    size: int
+    chunks: str | None = None  # the digest of its list of chunk hashes
+
+    @property
+    def is_local(self) -> bool:
+        return not self.name.startswith(DIGEST_PREFIX)
+
+
+Layers = tuple[Blob, ...]  # lowest first
+
+
+@frozen
+class Disk:
+    layers: Layers
+    size: int
+
+
+@frozen
+class Compatibility:
+    """What saved memory needs from the host that resumes it."""
+
+    vmm: str
+    cpu: str
+    cpu_features: tuple[str, ...]
+
+    def obstacle(self, host: "Compatibility") -> str | None:
+        """Why memory saved under this key cannot run on `host`, if it cannot."""
+        if self.vmm != host.vmm:
+            return f"it was saved by {self.vmm}, and this node runs {host.vmm}"
+        if self.cpu != host.cpu:
+            return f"it was saved on CPU {self.cpu}, and this node has {host.cpu}"
+        if missing := sorted(set(self.cpu_features) - set(host.cpu_features)):
+            return f"this node's CPU lacks {', '.join(missing)}"
+        return None
+
+
+@frozen
+class Memory:
+    layers: Layers
+    device_state: Blob
+    # The running kernel's modules. With them a snapshot needs nothing from the kit that booted it.
+    modules: Blob
+    compatibility: Compatibility
+    of_template: bool = False
+
+
+@frozen
+class Defaults:
+    """What a command gets unless it asks for something else."""
+
+    user: str = "root"
+    workdir: str | None = None
+    environment: Mapping[str, str] = Factory(dict)
+
+
+@frozen
+class Snapshot:
+    disks: tuple[Disk, ...]  # the root filesystem first
+    vcpus: int | None = None  # a disk that names no size gets the node's default
+    memory_mib: int | None = None
+    memory: Memory | None = None
+    # Whether the disks are whole without the memory. If not, recent writes may be in the memory alone.
+    clean: bool = False
+    defaults: Defaults = Factory(Defaults)
+    id: str = Factory(new_id)
+    parent: str | None = None
+    created_at: datetime = Factory(now)
+
+    @property
+    def stacks(self) -> tuple[Layers, ...]:
+        """Each disk's layers, then the memory's."""
+        disks = tuple(disk.layers for disk in self.disks)
+        return (*disks, self.memory.layers) if self.memory else disks
+
+    def with_stack(self, index: int, layers: Layers) -> "Snapshot":
+        if self.memory and index == len(self.disks):
+            return evolve(self, memory=evolve(self.memory, layers=layers))
+        changed = evolve(self.disks[index], layers=layers)
+        return evolve(self, disks=(*self.disks[:index], changed, *self.disks[index + 1 :]))
+
+    def blobs(self) -> Iterator[Blob]:
+        for layers in self.stacks:
+            yield from layers
+        if self.memory:
+            yield from (self.memory.device_state, self.memory.modules)
+
+    def with_blobs(self, replacements: Mapping[Blob, Blob]) -> "Snapshot":
+        result = self
+        if self.memory:
+            state, modules = (
+                replacements.get(blob, blob) for blob in (self.memory.device_state, self.memory.modules)
+            )
+            result = evolve(self, memory=evolve(self.memory, device_state=state, modules=modules))
+        for index, layers in enumerate(self.stacks):
+            result = result.with_stack(index, tuple(replacements.get(layer, layer) for layer in layers))
+        return result

@@ -1,0 +1,221 @@
+"""The blobs that this node depends on. Whatever nobody holds is deleted, or unpinned."""
+
+import secrets
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from pathlib import Path
+from typing import Self
+from weakref import WeakValueDictionary
+
+import trio
+
+from aenvd.errors import StorageError
+from aenvd.files import flush, storage_errors
+from aenvd.log import log
+from aenvd.snap.blobs import Blobs, Hashed, blob_key, hash_file
+from aenvd.snap.catalog import Catalog, Derived
+from aenvd.snap.collector import Collector
+from aenvd.snap.manifest import DIGEST_PREFIX, Blob, Snapshot
+from aenvd.snap.objects import ObjectStore
+from aenvd.snap.writable import LOG_SUFFIX, log_path
+from aenvd.tasks import in_thread
+
+_RETRY_SECONDS = 30
+
+
+class Holder:
+    """A claim on some blobs, by name. As a context manager it lets go of them all at the end."""
+
+    def __init__(self, store: "Store") -> None:
+        self._store = store
+        self._names: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.keep_only(())
+
+    def add_name(self, name: str) -> None:
+        if name not in self._names:
+            self._names.add(name)
+            self._store.holds[name] += 1
+
+    def add(self, blobs: Iterable[Blob]) -> None:
+        """For blobs that someone on this node already holds. Any others need `Store.pin`."""
+        for blob in blobs:
+            self.add_name(blob.name)
+
+    def new_name(self) -> str:
+        name = secrets.token_hex(12)
+        self.add_name(name)
+        return name
+
+    def drop(self, names: Iterable[str]) -> None:
+        dropped = self._names.intersection(names)
+        self._names -= dropped
+        self._store.release(dropped)
+
+    def keep_only(self, blobs: Iterable[Blob]) -> None:
+        self.drop(self._names - {blob.name for blob in blobs})
+
+
+class Store:
+    def __init__(self, folder: Path, objects: ObjectStore, node: str) -> None:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.holds: Counter[str] = Counter()
+        self.catalog = Catalog(objects)
+        self._folder = folder
+        self._objects = objects
+        self._blobs = Blobs(objects, node)
+        self._collector = Collector(objects, node)
+        self._hashed: dict[str, Hashed] = {}
+        self._present: set[str] = set()  # pinned, and known to be in the repository
+        self._unpinning: dict[str, trio.Event] = {}
+        self._unheld: set[str] = set()
+        self._sweeping = trio.Lock()
+        self._deriving: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self._released, self._collection_wanted = trio.Event(), trio.Event()
+
+    def holder(self) -> Holder:
+        return Holder(self)
+
+    def local_path(self, name: str) -> Path:
+        return self._folder / name
+
+    def path(self, blob: Blob) -> Path:
+        path = self.local_path(blob.name) if blob.is_local else self._objects.local_path(blob_key(blob.name))
+        assert path is not None
+        return path
+
+    async def read(self, blob: Blob) -> bytes:
+        with storage_errors(f"read {blob.name}"):
+            return await in_thread(self.path(blob).read_bytes)
+
+    async def local_blob(self, name: str) -> Blob:
+        with storage_errors(f"read {name}"):
+            return Blob(name, (await in_thread(self.local_path(name).stat)).st_size)
+
+    async def flush(self, blobs: Iterable[Blob]) -> None:
+        """Make the local ones survive a power loss."""
+        with storage_errors("flush layers"):
+            for path in [*(self.path(blob) for blob in blobs if blob.is_local), self._folder]:
+                await in_thread(flush, path)
+
+    async def pin(self, blobs: Iterable[Blob], holder: Holder) -> bool:
+        """Hold blobs from the repository. False if some are not there."""
+        names = {blob.name for blob in blobs if not blob.is_local}
+        for name in names:
+            holder.add_name(name)
+        for name in names:
+            if unpinning := self._unpinning.get(name):
+                await unpinning.wait()
+        if unsure := names - self._present:
+            self._present |= await in_thread(self._blobs.pin, unsure)
+        return names <= self._present
+
+    async def publish_file(self, path: Path, holder: Holder, hashed: Hashed | None = None) -> Blob:
+        hashed = hashed or await in_thread(hash_file, path)
+        if not await self.pin([hashed.blob], holder):
+            await in_thread(self._blobs.upload, path, hashed)
+            self._present.add(hashed.blob.name)
+        return hashed.blob
+
+    async def publish(self, snapshot: Snapshot, holder: Holder) -> Snapshot:
+        """Put the snapshot's local blobs in the repository. Returns it with their names there."""
+        published = {}
+        for blob in snapshot.blobs():
+            if blob.is_local:
+                if blob.name not in self._hashed:
+                    self._hashed[blob.name] = await in_thread(hash_file, self.path(blob))
+                published[blob] = await self.publish_file(self.path(blob), holder, self._hashed[blob.name])
+        return snapshot.with_blobs(published)
+
+    async def derive(
+        self, key: str, holder: Holder, make: Callable[[], Awaitable[Snapshot]], owner: Blob | None = None
+    ) -> Snapshot:
+        """The snapshot that the repository has under `key`, made now if it has none.
+
+        If several nodes make one at once, all adopt the first. It is kept as long as the layer `owner`,
+        which defaults to its own top one.
+        """
+        async with self._deriving.setdefault(key, trio.Lock()):
+            known = await in_thread(self.catalog.recall, key)
+            if known and await self.pin(known.blobs(), holder):
+                return known
+            made = await self.publish(await make(), holder)
+            derived = Derived(made, (owner or made.disks[0].layers[-1]).name)
+            winner = await in_thread(self.catalog.remember, key, derived, replacing=known)
+            return winner if await self.pin(winner.blobs(), holder) else made
+
+    def release(self, names: Iterable[str]) -> None:
+        for name in names:
+            self.holds[name] -= 1
+            if not self.holds[name]:
+                del self.holds[name]
+                self._unheld.add(name)
+                self._released.set()
+
+    async def reconcile(self) -> None:
+        """At start-up, once every record holds its blobs: clear away what a crash left."""
+        files = {path.name.removesuffix(LOG_SUFFIX) for path in await in_thread(list, self._folder.iterdir())}
+        pinned = await in_thread(self._blobs.pinned)
+        self._unheld |= (files | pinned) - self.holds.keys()
+        self._present |= pinned & self.holds.keys()
+        await self.sweep()
+
+    async def sweep(self) -> None:
+        async with self._sweeping:
+            await self._sweep()
+
+    async def _sweep(self) -> None:
+        names, self._unheld = self._unheld - self.holds.keys(), set()
+        pins = {name for name in names if name.startswith(DIGEST_PREFIX)}
+        self._present -= pins
+        done = trio.Event()
+        self._unpinning.update(dict.fromkeys(pins, done))
+        try:
+            await in_thread(self._delete_local, names - pins)
+            await in_thread(self._blobs.unpin, pins)
+        except BaseException:
+            self._unheld |= names
+            raise
+        finally:
+            self._unpinning.clear()
+            done.set()
+
+    def _delete_local(self, names: Iterable[str]) -> None:
+        with storage_errors("delete layers"):
+            for name in names:
+                self._hashed.pop(name, None)
+                self.local_path(name).unlink(missing_ok=True)
+                log_path(self.local_path(name)).unlink(missing_ok=True)
+
+    async def keep_sweeping(self) -> None:
+        while True:
+            await self._released.wait()
+            self._released = trio.Event()
+            try:
+                await self.sweep()
+            except StorageError as error:
+                log.warning("sweep failed", error=str(error))
+                await trio.sleep(_RETRY_SECONDS)
+                self._released.set()
+
+    def request_collection(self) -> None:
+        self._collection_wanted.set()
+
+    async def keep_collecting(self, interval: float) -> None:
+        """Collect the repository's garbage on request, and every `interval` seconds."""
+        while True:
+            with trio.move_on_after(interval):
+                await self._collection_wanted.wait()
+            self._collection_wanted = trio.Event()
+            began = trio.current_time()
+            try:
+                if deleted := await trio.to_thread.run_sync(self._collector.run, abandon_on_cancel=True):
+                    log.info("garbage collected", blobs=deleted)
+            except StorageError as error:
+                log.warning("garbage collection failed", error=str(error))
+            # However large the repository, collecting takes at most a tenth of the time.
+            await trio.sleep(9 * (trio.current_time() - began))

@@ -1,0 +1,156 @@
+"""The daemon's side of the block workers: starting them, calling them, and noticing when one fails."""
+
+import itertools
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import trio
+
+from aenvd import linux
+from aenvd.errors import DiskFull, StorageError
+from aenvd.files import opened, storage_errors
+from aenvd.log import log
+from aenvd.tasks import Lines, background, despite_cancellation, in_thread
+
+FUSE_DEVICE = Path("/dev/fuse")
+
+_PING_INTERVAL = 5
+_STALL_LIMIT = 60
+
+
+class WorkerProcess:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.leases = 0
+        self.stopped = trio.Event()
+        self.retired = trio.Event()
+        self._ids = itertools.count()
+        self._waiting: dict[int, trio.MemorySendChannel[dict[str, Any]]] = {}
+        self._sending = trio.Lock()
+        ours, self._theirs = socket.socketpair()
+        self._control = trio.SocketStream(trio.socket.from_stdlib_socket(ours))
+
+    async def call(self, name: str, **arguments: object) -> Any:
+        """Raises StorageError. A worker that stalls is killed, so this always returns."""
+        id = next(self._ids)
+        self._waiting[id], reply_channel = trio.open_memory_channel[dict[str, Any]](1)
+        request = json.dumps({"id": id, "call": name, "arguments": arguments}, default=str).encode()
+        try:
+            with trio.CancelScope(shield=True):
+                async with self._sending:
+                    await self._control.send_all(request + b"\n")
+            reply = await reply_channel.receive()
+        except (trio.BrokenResourceError, trio.ClosedResourceError, trio.EndOfChannel):
+            raise StorageError("a block worker stopped") from None
+        finally:
+            del self._waiting[id]
+        if "error" in reply:
+            raise (DiskFull if reply["disk_full"] else StorageError)(reply["error"])
+        return reply["result"]
+
+    async def run(self, options: Mapping[str, object]) -> None:
+        """Until the worker is retired or fails, or this is cancelled. Afterwards its mount is gone."""
+        try:
+            async with self._process(options), background() as tasks:
+                tasks.start_soon(self._receive_replies, tasks.cancel_scope)
+                tasks.start_soon(self._watch_for_stall, tasks.cancel_scope)
+                await self.retired.wait()
+        except StorageError as error:
+            log.error("block worker failed", error=str(error))
+        finally:
+            self.stopped.set()
+            self._theirs.close()
+            self._control.socket.close()
+            for channel in self._waiting.values():
+                channel.close()
+
+    @asynccontextmanager
+    async def _process(self, options: Mapping[str, object]) -> AsyncIterator[None]:
+        try:
+            with storage_errors("start a block worker"), opened(FUSE_DEVICE, os.O_RDWR) as fuse, self._theirs:
+                self.folder.mkdir()
+                settings = f"fd={fuse},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions"
+                linux.mount("aenvd", self.folder, "fuse", linux.MS_NOSUID | linux.MS_NODEV, settings)
+                fds = {"fuse": fuse, "control": self._theirs.fileno()}
+                process = await trio.lowlevel.open_process(
+                    [sys.executable, "-P", "-m", "aenvd.snap.worker", json.dumps({**options, **fds})],
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=list(fds.values()),
+                    start_new_session=True,
+                )
+            try:
+                yield
+            finally:
+                # Its death aborts its FUSE connection and ublk queues, which frees whoever waits on them.
+                process.kill()
+                await despite_cancellation(process.wait())
+        finally:
+            with suppress(OSError):
+                await despite_cancellation(in_thread(linux.unmount, self.folder))
+            with suppress(OSError):
+                self.folder.rmdir()
+
+    async def _receive_replies(self, lifetime: trio.CancelScope) -> None:
+        with suppress(trio.BrokenResourceError):
+            async for line in Lines(self._control):
+                reply = json.loads(line)
+                if channel := self._waiting.get(reply["id"]):
+                    channel.send_nowait(reply)
+        log.error("block worker exited")
+        lifetime.cancel()
+
+    async def _watch_for_stall(self, lifetime: trio.CancelScope) -> None:
+        while True:
+            await trio.sleep(_PING_INTERVAL)
+            with trio.move_on_after(_STALL_LIMIT) as waiting:
+                await self.call("ping")
+            if waiting.cancelled_caught:
+                log.error("block worker stalled", seconds=_STALL_LIMIT)
+                lifetime.cancel()
+
+
+class Workers:
+    """Lends workers, each to a bounded number of users. One is kept ready; the rest go when idle."""
+
+    def __init__(
+        self, nursery: trio.Nursery, folder: Path, capacity: int, options: Mapping[str, object]
+    ) -> None:
+        self._nursery, self._folder, self._capacity, self._options = nursery, folder, capacity, options
+        self._numbers = itertools.count()
+        self._workers: list[WorkerProcess] = []
+        self._start_worker()
+
+    def _start_worker(self) -> WorkerProcess:
+        worker = WorkerProcess(self._folder / f"worker-{next(self._numbers)}")
+        self._nursery.start_soon(worker.run, self._options)
+        self._workers.append(worker)
+        return worker
+
+    @asynccontextmanager
+    async def lease(self) -> AsyncIterator[WorkerProcess]:
+        self._workers = [worker for worker in self._workers if not worker.stopped.is_set()]
+        worker = (
+            next((each for each in self._workers if each.leases < self._capacity), None)
+            or self._start_worker()
+        )
+        worker.leases += 1
+        try:
+            yield worker
+        finally:
+            worker.leases -= 1
+            if not worker.leases and worker in self._workers[1:]:
+                self._workers.remove(worker)
+                worker.retired.set()
+
+    async def call(self, name: str, **arguments: object) -> Any:
+        """For work that leaves nothing open. It is not abandoned halfway, as it writes files."""
+        async with self.lease() as worker:
+            return await despite_cancellation(worker.call(name, **arguments))

@@ -1,0 +1,124 @@
+"""Checks people's input against an attrs class, and names the field, the rule and the value."""
+
+import difflib
+from collections.abc import Callable
+from types import GenericAlias
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+
+import attrs
+import cattrs
+from cattrs.errors import ForbiddenExtraKeysError
+from cattrs.gen import make_dict_structure_fn
+
+Parsed = TypeVar("Parsed")
+Hook = Callable[[Any, Any], Any]
+
+
+@attrs.frozen
+class Between:
+    """Use as `Annotated[int, Between(1, 8)]`. Any callable that raises ValueError will do there."""
+
+    least: int
+    most: int
+
+    def __call__(self, value: int) -> None:
+        if not self.least <= value <= self.most:
+            raise ValueError(f"must be between {self.least} and {self.most}, not {shown(value)}")
+
+
+def shown(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 80 else text[:77] + "..."
+
+
+def _require(value: Any, kind: type, description: str) -> Any:
+    if type(value) is not kind:
+        raise ValueError(f"must be {description}, not {shown(value)}")
+    return value
+
+
+def _text(value: Any, _: Any) -> Any:
+    try:
+        _require(value, str, "a string").encode()
+    except UnicodeEncodeError:
+        raise ValueError("must not hold an unpaired surrogate") from None
+    if "\0" in value:
+        raise ValueError("must not hold a NUL character")
+    return value
+
+
+def _choice(value: Any, kind: Any) -> Any:
+    if value not in get_args(kind):
+        raise ValueError(f"must be one of {', '.join(map(str, get_args(kind)))}, not {shown(value)}")
+    return value
+
+
+def _made_from(origin: object) -> Callable[[object], bool]:
+    return lambda kind: get_origin(kind) is origin
+
+
+def _converter(*, unknown_keys: Literal["refuse", "ignore"]) -> cattrs.Converter:
+    converter = cattrs.Converter(use_alias=True, forbid_extra_keys=unknown_keys == "refuse")
+
+    def with_rules(kind: Any) -> Hook:
+        inner, *rules = get_args(kind)
+
+        def structure(value: Any, _: Any) -> Any:
+            parsed = converter.structure(value, inner)
+            for rule in rules:
+                rule(parsed)
+            return parsed
+
+        return structure
+
+    def record(kind: Any) -> Hook:
+        structure: Hook = make_dict_structure_fn(kind, converter)
+        # A null means the same as a key that was left out.
+        return lambda value, _: structure(
+            {key: item for key, item in _require(value, dict, "an object").items() if item is not None}, kind
+        )
+
+    def sequence(kind: Any) -> Hook:
+        as_list: Any = GenericAlias(list, get_args(kind)[0])
+        structure = cattrs.cols.list_structure_factory(as_list, converter)
+        return lambda value, _: tuple(structure(_require(value, list, "a list"), kind))
+
+    def mapping(kind: Any) -> Hook:
+        structure = cattrs.cols.mapping_structure_factory(kind, converter)
+        return lambda value, _: structure(_require(value, dict, "an object"), kind)
+
+    converter.register_structure_hook(str, _text)
+    converter.register_structure_hook(int, lambda value, _: _require(value, int, "a whole number"))
+    converter.register_structure_hook(bool, lambda value, _: _require(value, bool, "true or false"))
+    converter.register_structure_hook_func(_made_from(Literal), _choice)
+    converter.register_structure_hook_factory(_made_from(tuple), sequence)
+    converter.register_structure_hook_factory(_made_from(dict), mapping)
+    converter.register_structure_hook_factory(attrs.has, record)
+    converter.register_structure_hook_factory(_made_from(Annotated), with_rules)
+    return converter
+
+
+_CONVERTERS = {"refuse": _converter(unknown_keys="refuse"), "ignore": _converter(unknown_keys="ignore")}
+
+
+def _explain(error: BaseException, _: type | None) -> str:
+    if isinstance(error, ForbiddenExtraKeysError):
+        key = min(error.extra_fields)
+        known = [field.alias for field in attrs.fields(error.cl)]
+        guess = difflib.get_close_matches(key, known, n=1)
+        advice = f"did you mean {guess[0]!r}?" if guess else f"the supported ones are {', '.join(known)}"
+        return f"has an unsupported key {shown(key)}; {advice}"
+    return "is required" if isinstance(error, KeyError) else str(error)
+
+
+def parse(
+    kind: type[Parsed], value: object, subject: str, *, unknown_keys: Literal["refuse", "ignore"] = "refuse"
+) -> Parsed:
+    """Raises ValueError for the first fault. `subject` names the whole, as in "the request body"."""
+    try:
+        return _CONVERTERS[unknown_keys].structure(value, kind)
+    except (ValueError, cattrs.BaseValidationError) as error:
+        fault, _, path = cattrs.transform_error(error, path="\0", format_exception=_explain)[0].partition(
+            " @ \0"
+        )
+        raise ValueError(f"{path.removeprefix('.') or subject} {fault}") from None

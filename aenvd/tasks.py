@@ -1,0 +1,78 @@
+"""Small additions to Trio."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from functools import partial
+from typing import ParamSpec, TypeVar
+
+import trio
+
+Params = ParamSpec("Params")
+Result = TypeVar("Result")
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[trio.Nursery]:
+    """A nursery that raises its first error bare, so that callers can catch it by type."""
+    try:
+        async with trio.open_nursery() as nursery:
+            yield nursery
+    except BaseExceptionGroup as group:
+        error = group.split(trio.Cancelled)[1]
+        if error is None:
+            raise
+        first: BaseException = error
+        while isinstance(first, BaseExceptionGroup):
+            first = first.exceptions[0]
+        raise first from first.__cause__
+
+
+@asynccontextmanager
+async def background() -> AsyncIterator[trio.Nursery]:
+    """A task group whose tasks last only as long as the block."""
+    async with task_group() as nursery:
+        yield nursery
+        nursery.cancel_scope.cancel()
+
+
+@contextmanager
+def deadline(seconds: float, error: Exception) -> Iterator[trio.CancelScope]:
+    """Raise `error` if the block takes longer than `seconds`."""
+    with trio.move_on_after(seconds) as scope:
+        yield scope
+    if scope.cancelled_caught:
+        raise error
+
+
+async def in_thread(
+    function: Callable[Params, Result], *args: Params.args, **kwargs: Params.kwargs
+) -> Result:
+    """Run blocking code. Once it has begun it is waited for, even if the caller is cancelled."""
+    return await trio.to_thread.run_sync(partial(function, *args, **kwargs))
+
+
+async def despite_cancellation(cleanup: Awaitable[Result]) -> Result:
+    with trio.CancelScope(shield=True):
+        result = await cleanup
+    return result
+
+
+class Lines:
+    """Iterates over a stream's lines. Raises BrokenResourceError at one longer than `limit`."""
+
+    def __init__(self, stream: trio.abc.ReceiveStream, limit: int = 1 << 20) -> None:
+        self._stream, self._limit, self._pending = stream, limit, b""
+
+    def __aiter__(self) -> "Lines":
+        return self
+
+    async def __anext__(self) -> bytes:
+        while b"\n" not in self._pending:
+            if len(self._pending) > self._limit:
+                raise trio.BrokenResourceError(f"a line is longer than {self._limit} bytes")
+            data = await self._stream.receive_some()
+            if not data:
+                raise StopAsyncIteration
+            self._pending += data
+        line, _, self._pending = self._pending.partition(b"\n")
+        return line

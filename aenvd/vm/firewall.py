@@ -1,0 +1,146 @@
+"""The nftables rules of the host, the node's router and a slot, and what on the host could defeat them."""
+
+import ipaddress
+import json
+import shutil
+import subprocess
+from collections.abc import Iterable
+
+from aenvd.errors import VmError
+from aenvd.vm.addresses import DNS_ADDRESS, LINK_NIC, PUBLIC_NIC
+
+UPLINK = "uplink"
+HOST_INTERFACE_PREFIX = "aenv"
+# "This network", multicast, and the reserved range from which our own links take their addresses.
+_NEVER_REACHABLE = ("0.0.0.0/8", "224.0.0.0/3")
+_REFUSE = "reject with icmpx admin-prohibited"
+_REPLIES = "ct state established,related accept"
+
+
+def apply_rules(rules: str) -> None:
+    """Blocks. The rules go to the calling thread's network namespace."""
+    result = subprocess.run(["nft", "-f", "-"], input=rules, text=True, capture_output=True)
+    if result.returncode:
+        raise VmError(f"nft refused the firewall rules: {result.stderr.strip().partition(chr(10))[0]}")
+
+
+def _chain(hook: str, policy: str, *rules: str) -> str:
+    kind, priority = ("nat", 100) if hook == "postrouting" else ("filter", 0)
+    head = f"type {kind} hook {hook} priority {priority}; policy {policy};"
+    return "\n".join([f"chain {hook} {{", head, *rules, "}"])
+
+
+def _table(name: str, *chains: str) -> str:
+    return "\n".join([f"table inet {name} {{", *chains, "}", ""])
+
+
+def slot_rules() -> str:
+    """The link carries only the host's own connections, and a guest cannot forge its address."""
+    guest = f'iifname "{PUBLIC_NIC.tap}" ip saddr {PUBLIC_NIC.guest}'
+    return _table(
+        "aenvd",
+        _chain("input", "drop", f'iifname "{LINK_NIC.tap}" {_REPLIES}', f"{guest} {_REFUSE}"),
+        _chain(
+            "forward",
+            "drop",
+            "ct state invalid drop",
+            f'{guest} oifname "{UPLINK}" accept',
+            f'iifname "{UPLINK}" oifname "{PUBLIC_NIC.tap}" {_REPLIES}',
+            f"{guest} {_REFUSE}",
+        ),
+        _chain("postrouting", "accept", f'oifname "{UPLINK}" masquerade'),
+    )
+
+
+def router_rules() -> str:
+    """Slots reach the DNS forwarder and the uplink, never each other."""
+    from_slot = f'iifname != "{UPLINK}"'
+    dns = f"{from_slot} ip daddr {DNS_ADDRESS} meta l4proto {{ tcp, udp }} th dport 53 accept"
+    return _table(
+        "aenvd",
+        _chain("input", "drop", dns, _REFUSE),
+        _chain(
+            "forward",
+            "drop",
+            "ct state invalid drop",
+            f'{from_slot} oifname "{UPLINK}" accept',
+            f'iifname "{UPLINK}" {_REPLIES}',
+            _REFUSE,
+        ),
+        _chain("postrouting", "accept", f'oifname "{UPLINK}" masquerade'),
+    )
+
+
+def remove_host_rules(interface: str) -> str:
+    return f"table inet {interface}\ndelete table inet {interface}\n"
+
+
+def _matching(networks: Iterable[str], verdict: str) -> list[str]:
+    merged = ipaddress.collapse_addresses(ipaddress.IPv4Network(text, strict=False) for text in networks)
+    return [f"ip daddr {network} {verdict}" for network in merged]
+
+
+def host_rules(interface: str, router: str, denied: Iterable[str], allowed: Iterable[str]) -> str:
+    """Destinations are judged here, after any DNAT, so a published container port is no way round.
+
+    An address of the host itself is opened only when it is named exactly, never by a range.
+    """
+    allowed = list(allowed)
+    exact = [text for text in allowed if ipaddress.IPv4Network(text, strict=False).prefixlen == 32]
+    egress = [
+        *_matching(_NEVER_REACHABLE, _REFUSE),
+        *_matching(allowed, "accept"),
+        *_matching(denied, _REFUSE),
+        "meta nfproto ipv6 drop",
+    ]
+    ours, to_ours = f'iifname "{interface}"', f'oifname "{interface}"'
+    return remove_host_rules(interface) + _table(
+        interface,
+        _chain("input", "accept", *(f"{ours} {rule}" for rule in [*_matching(exact, "accept"), _REFUSE])),
+        _chain(
+            "forward",
+            "accept",
+            *(f"{ours} {rule}" for rule in egress),
+            f"{to_ours} {_REPLIES}",
+            f"{to_ours} drop",
+        ),
+        _chain("postrouting", "accept", f"ip saddr {router} masquerade"),
+    )
+
+
+def _output(*command: str) -> str:
+    return subprocess.run(command, text=True, capture_output=True).stdout if shutil.which(command[0]) else ""
+
+
+def forwarding_obstacle() -> str | None:
+    """Blocks. Another table's drop (Docker's, ufw's) is final, whatever ours accepts. Says how to fix one."""
+    pattern = HOST_INTERFACE_PREFIX + "+"
+
+    def iptables_fix(program: str) -> str:
+        return (
+            "the FORWARD chain drops by default, so guests have no internet; run: "
+            f"{program} -I FORWARD -i {pattern} -j ACCEPT; {program} -I FORWARD -o {pattern} -j ACCEPT"
+        )
+
+    legacy = _output("iptables-legacy", "-S", "FORWARD")
+    if "-P FORWARD DROP" in legacy and pattern not in legacy:
+        return iptables_fix("iptables-legacy")
+    for item in json.loads(_output("nft", "-j", "list", "chains") or "{}").get("nftables", []):
+        chain = item.get("chain", {})
+        if (
+            chain.get("hook") != "forward"
+            or chain.get("policy") != "drop"
+            or chain["family"] not in ("ip", "inet")
+        ):
+            continue
+        table = f"{chain['family']} {chain['table']}"
+        if f'"{HOST_INTERFACE_PREFIX}*"' in _output("nft", "list", "table", *table.split()):
+            continue
+        if (table, chain["name"]) == ("ip filter", "FORWARD"):
+            return iptables_fix("iptables")
+        inserts = (
+            f"nft insert rule {table} {chain['name']} {side} '\"{HOST_INTERFACE_PREFIX}*\"' accept"
+            for side in ("iifname", "oifname")
+        )
+        return f"table {table} drops forwarded packets, so guests have no internet; run: {'; '.join(inserts)}"
+    return None

@@ -1,0 +1,92 @@
+/* The guest agent: PID 1 of every sandbox. docs/formats.md describes its protocol.
+ *
+ * A snapshot freezes this program for ever, so it holds mechanism only. Policy
+ * (users, paths, environments, E2B's spellings) is the host's. */
+#pragma once
+#define _GNU_SOURCE
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+#define PROTOCOL_VERSION 1
+#define FRAME_LIMIT (4u << 20)
+#define CHUNK_SIZE (128u << 10)
+
+enum request_kind {
+    HELLO = 1, PING, SPAWN, ATTACH, PROCESSES, SIGNAL, INPUT, CLOSE_INPUT, RESIZE,
+    STAT, LIST, MAKE_DIRECTORIES, RENAME, REMOVE, READ, READ_SMALL, WRITE,
+    WATCH, WATCH_EVENTS, UNWATCH, SYNC, USAGE, DIAL,
+    REQUEST_KINDS,
+    UPLOAD_CHUNK = 128, UPLOAD_END,
+};
+
+enum reply_kind { DONE = 1, FAILED, ITEM };
+
+struct bytes {
+    const uint8_t *data;
+    size_t size;
+};
+
+struct buffer {
+    uint8_t *data;
+    size_t size, capacity;
+};
+
+/* One connection carries one request at a time, and is served by one thread. */
+struct connection {
+    struct connection *next;
+    int socket;
+    struct buffer in, out;
+    size_t cursor;      /* the next unread byte of `in` */
+    size_t frame_start; /* where in `out` the reply being built begins */
+    bool malformed;     /* a field was missing; handlers check this before they act */
+    bool finished;      /* no further request can follow */
+};
+
+/* wire.c */
+int receive_frame(struct connection *c); /* the frame's kind, or -1 */
+uint64_t take_number(struct connection *c);
+struct bytes take_bytes(struct connection *c);
+const char *take_text(struct connection *c);
+size_t take_count(struct connection *c);
+void begin_reply(struct connection *c, enum reply_kind kind);
+void put_number(struct connection *c, uint64_t value);
+void put_bytes(struct connection *c, const void *data, size_t size);
+void put_text(struct connection *c, const char *text);
+void end_reply(struct connection *c);
+bool send_replies(struct connection *c);
+bool wait_for(struct connection *c, int fd, short events); /* false: the host hung up first */
+
+/* util.c */
+_Noreturn void die(const char *what);
+void *allocate(size_t size);
+void *resize(void *memory, size_t size);
+char *join_path(const char *directory, const char *name);
+int write_all(int fd, const void *data, size_t size);
+int write_text(const char *path, const char *text);
+int start_thread(void *(*run)(void *), void *argument);
+int64_t monotonic_ms(void);
+
+/* boot.c, network.c, server.c */
+void load_modules(void);
+void switch_root(void);
+int start_network(const char *address, const char *gateway, const char *link_address, int port);
+_Noreturn void serve(int listener);
+void drop_other_connections(struct connection *kept, uint64_t epoch);
+void *reap_children(void *unused);
+extern int identity_directory, root_directory;
+
+/* A handler returns 0 once it has queued its DONE, or an errno for the server to report. */
+typedef int handler(struct connection *c);
+handler handle_hello, handle_ping, handle_sync, handle_usage, handle_dial;
+handler handle_spawn, handle_attach, handle_processes, handle_signal;
+handler handle_input, handle_close_input, handle_resize;
+handler handle_stat, handle_list, handle_make_directories, handle_rename, handle_remove;
+handler handle_read, handle_read_small, handle_write;
+handler handle_watch, handle_watch_events, handle_unwatch;
+
+int reply_done(struct connection *c);
+int put_entry(struct connection *c, enum reply_kind kind, const char *path);
+int make_parents(const char *path, uid_t uid, gid_t gid);

@@ -1,0 +1,196 @@
+/* The process table, and the requests that act on one of its entries. */
+#include "process.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/eventfd.h>
+#include <sys/ioctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define KEEP_FETCHED_MS 30000
+#define KEEP_UNFETCHED 256
+
+pthread_mutex_t process_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct process *processes; /* newest first, so a reused PID finds its latest owner */
+
+void close_and_clear(int *fd)
+{
+    if (*fd >= 0)
+        close(*fd);
+    *fd = -1;
+}
+
+void release_process(struct process *process)
+{
+    if (--process->references > 0)
+        return;
+    for (int i = 0; i < STREAMS; i++) {
+        close_and_clear(&process->outputs[i].fd);
+        free(process->outputs[i].ring);
+    }
+    close_and_clear(&process->input);
+    close_and_clear(&process->wake);
+    free(process->label.data);
+    free(process);
+}
+
+static void forget_old_processes(void)
+{
+    int64_t now = monotonic_ms();
+    size_t unfetched = 0;
+    for (struct process **link = &processes, *p; (p = *link);) {
+        if (p->finished && (p->fetched_ms ? now - p->fetched_ms > KEEP_FETCHED_MS : ++unfetched > KEEP_UNFETCHED)) {
+            *link = p->next;
+            release_process(p);
+        } else {
+            link = &p->next;
+        }
+    }
+}
+
+void add_process(struct process *process)
+{
+    forget_old_processes();
+    process->references++;
+    process->next = processes;
+    processes = process;
+}
+
+struct process *find_process(pid_t pid)
+{
+    struct process *p = processes;
+    while (p && p->pid != pid)
+        p = p->next;
+    return p;
+}
+
+static struct process *find_running(pid_t pid)
+{
+    struct process *p = find_process(pid);
+    return p && !p->exited ? p : NULL;
+}
+
+void *reap_children(void *unused)
+{
+    sigset_t child_exit;
+    sigemptyset(&child_exit);
+    sigaddset(&child_exit, SIGCHLD);
+    for (;;) {
+        sigwaitinfo(&child_exit, NULL);
+        /* Under the lock, so that a PID is never signalled after it has been freed for reuse. */
+        pthread_mutex_lock(&process_lock);
+        int status;
+        for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+            struct process *p = find_running(pid);
+            if (!p)
+                continue;
+            p->exited = true;
+            p->status = status;
+            close_and_clear(&p->input);
+            eventfd_write(p->wake, 1);
+        }
+        pthread_mutex_unlock(&process_lock);
+    }
+    return unused;
+}
+
+int handle_processes(struct connection *c)
+{
+    pthread_mutex_lock(&process_lock);
+    for (struct process *p = processes; p; p = p->next) {
+        begin_reply(c, ITEM);
+        put_number(c, p->pid);
+        put_number(c, !p->exited);
+        put_bytes(c, p->label.data, p->label.size);
+        end_reply(c);
+    }
+    pthread_mutex_unlock(&process_lock);
+    return reply_done(c);
+}
+
+/* Runs `act` under the lock on the running process that the request's first field names. */
+static int with_process(struct connection *c, int (*act)(struct connection *, struct process *))
+{
+    pid_t pid = take_number(c);
+    pthread_mutex_lock(&process_lock);
+    struct process *p = find_running(pid);
+    int error = p ? act(c, p) : ESRCH;
+    pthread_mutex_unlock(&process_lock);
+    return error ? error : reply_done(c);
+}
+
+static int send_signal(struct connection *c, struct process *p)
+{
+    int number = take_number(c);
+    bool whole_group = take_number(c);
+    if (c->malformed)
+        return EPROTO;
+    return kill(whole_group ? -p->pid : p->pid, number) ? errno : 0;
+}
+
+static int close_input(struct connection *c, struct process *p)
+{
+    (void)c;
+    if (p->terminal)
+        return EINVAL;
+    close_and_clear(&p->input);
+    return 0;
+}
+
+static int resize_terminal(struct connection *c, struct process *p)
+{
+    struct winsize size = {0};
+    size.ws_col = take_number(c);
+    size.ws_row = take_number(c);
+    if (c->malformed)
+        return EPROTO;
+    if (!p->terminal)
+        return ENOTTY;
+    return ioctl(p->input, TIOCSWINSZ, &size) ? errno : 0;
+}
+
+int handle_signal(struct connection *c)
+{
+    return with_process(c, send_signal);
+}
+
+int handle_close_input(struct connection *c)
+{
+    return with_process(c, close_input);
+}
+
+int handle_resize(struct connection *c)
+{
+    return with_process(c, resize_terminal);
+}
+
+int handle_input(struct connection *c)
+{
+    pid_t pid = take_number(c);
+    struct bytes input = take_bytes(c);
+    if (c->malformed)
+        return EPROTO;
+    pthread_mutex_lock(&process_lock);
+    struct process *p = find_running(pid);
+    int fd = p && p->input >= 0 ? fcntl(p->input, F_DUPFD_CLOEXEC, 0) : -1;
+    pthread_mutex_unlock(&process_lock);
+    if (fd < 0)
+        return p ? EPIPE : ESRCH;
+
+    int error = 0;
+    for (size_t done = 0; done < input.size && !error;) {
+        ssize_t count = write(fd, input.data + done, input.size - done);
+        if (count >= 0)
+            done += count;
+        else if (errno != EAGAIN)
+            error = errno;
+        else if (poll(&(struct pollfd){.fd = fd}, 1, 0) > 0 || !wait_for(c, fd, POLLOUT))
+            error = EPIPE; /* a full terminal that has hung up never says so on write */
+    }
+    close(fd);
+    return error ? error : reply_done(c);
+}

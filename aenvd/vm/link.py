@@ -1,0 +1,202 @@
+"""The TCP link to one epoch of a guest's agent.
+
+A connection carries one request at a time, so each stream has TCP's own flow control. A request is
+never sent twice. Closing a connection is how a stream is abandoned.
+"""
+
+import errno
+import os
+import secrets
+import socket
+import struct
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
+
+import trio
+
+from aenvd.errors import AenvError, GuestError, GuestGone, Unavailable
+from aenvd.tasks import deadline
+from aenvd.vm.addresses import AGENT_PORT, LINK_NIC
+from aenvd.vm.wire import (
+    PROTOCOL_VERSION,
+    Field,
+    Fields,
+    FrameDecoder,
+    Reply,
+    Request,
+    encode_fields,
+    encode_frame,
+)
+
+REPLY_SECONDS = 300
+
+_CONNECT_SECONDS = 60
+_PING_SECONDS = 10
+_CONNECTION_LIMIT = 1024
+_IDLE_CONNECTIONS = 4
+_ITEMS_LIMIT = 32 << 20
+_ITEM_OVERHEAD = 64
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+
+class GuestOsError(AenvError):
+    """A system call failed in the guest."""
+
+    def __init__(self, number: int, subject: str) -> None:
+        self.errno = number if number in errno.errorcode else errno.EIO
+        super().__init__(f"{subject}: {os.strerror(self.errno).lower()}")
+
+
+def patience(seconds: float = REPLY_SECONDS) -> AbstractContextManager[trio.CancelScope]:
+    return deadline(seconds, GuestError(f"the guest's agent did not answer within {seconds:g} s"))
+
+
+class Call:
+    """One request in progress: any number of items, then its result."""
+
+    def __init__(self, link: "Link", stream: trio.SocketStream, subject: str) -> None:
+        self.stream = stream
+        self.decoder = FrameDecoder()
+        self.result = Fields(b"")
+        self.finished = False
+        self._link, self._subject = link, subject
+
+    async def send(self, kind: Request, payload: bytes) -> None:
+        try:
+            await self.stream.send_all(encode_frame(kind, payload))
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            raise self._link.broken() from None
+
+    async def item(self) -> Fields | None:
+        """The next item, or None once `result` is set. Safe to cancel and call again."""
+        while (frame := self.decoder.next_frame()) is None:
+            try:
+                data = await self.stream.receive_some(1 << 18)
+            except (trio.BrokenResourceError, trio.ClosedResourceError):
+                data = b""
+            if not data:
+                raise self._link.broken()
+            self.decoder.pending += data
+        kind, fields = frame
+        if kind is Reply.ITEM:
+            return fields
+        self.finished = True
+        if kind is Reply.FAILED:
+            raise GuestOsError(fields.number(), self._subject)
+        self.result = fields
+        return None
+
+    async def first_item(self) -> Fields:
+        with patience():
+            item = await self.item()
+        if item is None:
+            raise GuestError("the guest's agent ended a stream before it began")
+        return item
+
+    async def remaining_items(self) -> list[Fields]:
+        items, size = [], 0
+        with patience():
+            while item := await self.item():
+                items.append(item)
+                size += item.size + _ITEM_OVERHEAD
+                if size > _ITEMS_LIMIT:
+                    raise GuestError(
+                        f"{self._subject}: the guest's answer is past the limit of {_ITEMS_LIMIT} bytes"
+                    )
+        return items
+
+
+class Link:
+    def __init__(self, make_socket: Callable[[], socket.socket]) -> None:
+        self.closed = False
+        self._make_socket = make_socket
+        self._epoch = secrets.randbits(63)
+        self._capabilities = 1 << Request.HELLO
+        self._sockets: set[trio.socket.SocketType] = set()
+        self._idle: list[trio.SocketStream] = []
+
+    def broken(self) -> AenvError:
+        return (
+            GuestGone("the sandbox has stopped") if self.closed else GuestError("the guest's agent hung up")
+        )
+
+    def close(self) -> None:
+        """Every call in progress, and every later one, raises GuestGone."""
+        self.closed = True
+        for connection in list(self._sockets):
+            self._discard(connection)
+
+    def _discard(self, connection: trio.socket.SocketType) -> None:
+        self._sockets.discard(connection)
+        connection.close()
+
+    async def _dial_once(self) -> trio.SocketStream:
+        if self.closed:
+            raise self.broken()
+        if len(self._sockets) >= _CONNECTION_LIMIT:
+            raise Unavailable(f"a sandbox serves at most {_CONNECTION_LIMIT} requests and streams at once")
+        connection = trio.socket.from_stdlib_socket(self._make_socket())
+        self._sockets.add(connection)
+        try:
+            # A socket that lingered would keep its namespace alive.
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            await connection.connect((LINK_NIC.guest, AGENT_PORT))
+            return trio.SocketStream(connection)
+        except BaseException:
+            self._discard(connection)
+            raise
+
+    async def _dial(self) -> trio.SocketStream:
+        # A guest that is starting drops packets, and TCP would wait a whole second to try again.
+        wait = 0.02
+        while True:
+            with trio.move_on_after(wait):
+                with suppress(OSError, trio.ClosedResourceError):
+                    return await self._dial_once()
+                await trio.sleep_forever()
+            wait = min(wait * 1.5, 1)
+
+    @asynccontextmanager
+    async def call(self, kind: Request, *fields: Field, subject: str = "the guest") -> AsyncIterator[Call]:
+        """`subject` is what an error from the guest will be said to be about."""
+        if not self._capabilities >> kind & 1:
+            raise GuestError(f"the agent in this sandbox predates {kind.name}; make it again from a template")
+        payload = encode_fields((self._epoch, *fields))
+        with patience(_CONNECT_SECONDS):
+            stream = self._idle.pop() if self._idle else await self._dial()
+        call = Call(self, stream, subject)
+        try:
+            with patience():
+                await call.send(kind, payload)
+            yield call
+        finally:
+            reusable = call.finished and not call.decoder.pending and kind is not Request.DIAL
+            if reusable and len(self._idle) < _IDLE_CONNECTIONS:
+                self._idle.append(stream)
+            else:
+                self._discard(stream.socket)
+
+    async def ask(self, kind: Request, *fields: Field, subject: str = "the guest") -> Fields:
+        async with self.call(kind, *fields, subject=subject) as call:
+            await call.remaining_items()
+            return call.result
+
+    async def ping(self) -> None:
+        with deadline(
+            _PING_SECONDS, Unavailable(f"the guest's agent did not answer within {_PING_SECONDS} s")
+        ):
+            await self.ask(Request.PING)
+
+    async def hello(self, identity: Mapping[str, bytes]) -> None:
+        """Begin the epoch: set the clock, reseed the kernel, and drop what the last one left half done.
+
+        Each item of `identity` becomes a file in the guest's /run/aenv. Waits for ever for a guest to boot.
+        """
+        self._idle.append(await self._dial())
+        reply = await self.ask(Request.HELLO, time.time_ns(), os.urandom(32), list(identity.items()))
+        version, self._capabilities = reply.number(), reply.number()
+        if version > PROTOCOL_VERSION:
+            raise GuestError(
+                f"the guest's agent speaks protocol {version}, from a newer release; upgrade aenvd"
+            )
