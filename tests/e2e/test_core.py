@@ -1,0 +1,107 @@
+"""What every VMM and every kind of disk device must do. tests/lab runs this on Firecracker and ublk."""
+
+import os
+from pathlib import Path
+
+from e2b import Sandbox
+
+from tests.support import leaks
+from tests.support.daemon import DISKS, VMM, eventually, stored_bytes
+from tests.support.guests import assert_counting, count, read_from_disk, sh, start_counter, write_random
+
+
+def _balloon(daemon, sandbox, mib):
+    route = f"/sandboxes/{sandbox.sandbox_id}/balloon"
+    assert daemon.api.put(route, json={"amountMB": mib}).status_code == 204
+    eventually(lambda: daemon.api.get(route).json() == {"actualMB": mib})
+
+
+def test_the_vmm_is_confined(daemon, box):
+    [pid] = daemon.vmm_pids()
+    process = Path(f"/proc/{pid}")
+    assert (process / "comm").read_text().startswith(VMM.partition("-")[0])
+    assert "Uid:\t0\t" not in (process / "status").read_text()
+    assert not (process / "root/etc").exists()
+    for namespace in ("net", "mnt"):
+        assert os.readlink(process / "ns" / namespace) != os.readlink(
+            f"/proc/{daemon.process.pid}/ns/{namespace}"
+        )
+    assert (process / "root/drive0").is_block_device() == (DISKS == "ublk")
+
+
+def test_create_pause_resume_snapshot_and_fork(box):
+    box.files.write("app/note.txt", "héllo")
+    assert sh(box, "cat app/note.txt; echo; whoami") == "héllo\nuser"
+    start_counter(box)
+
+    reached = count(box)
+    assert box.pause()
+    assert not box.is_running()
+    box.connect(timeout=3600)
+    assert_counting(box, reached)
+
+    reached = count(box)
+    saved = box.create_snapshot()
+    for copy in (*box.fork(count=2, timeout=3600), Sandbox.create(saved.snapshot_id, timeout=3600)):
+        assert_counting(copy, reached)
+        assert read_from_disk(copy, "cat app/note.txt") == "héllo"
+        copy.kill()
+    assert_counting(box, reached)
+
+
+def test_a_forks_writes_reach_nobody_else_even_after_a_balloon(daemon, box):
+    def state(sandbox):
+        return read_from_disk(sandbox, "cksum < /dev/shm/memory; cksum < disk").splitlines()
+
+    def overwrite(sandbox):
+        return [write_random(sandbox, "/dev/shm/memory", 8), write_random(sandbox, "disk", 2)]
+
+    original = overwrite(box)
+    saved = box.create_snapshot()
+    writer, sibling = box.fork(count=2, timeout=3600)
+    changed = overwrite(writer)
+    assert changed != original
+    assert state(writer) == changed
+
+    # These copies give up pages that they still share with the others.
+    most = box.get_info().memory_mb - 140
+    emptied = Sandbox.create(saved.snapshot_id, timeout=3600)
+    for sandbox in (writer, emptied, box):
+        if sandbox is not box:
+            sh(sandbox, "rm /dev/shm/memory")
+        _balloon(daemon, sandbox, most)
+        _balloon(daemon, sandbox, 0)
+    writer.kill()
+    emptied.kill()
+
+    assert state(box) == original
+    assert state(sibling) == original
+    assert state(Sandbox.create(saved.snapshot_id)) == original
+    assert sh(Sandbox.create(), "ls /dev/shm /home/user") == "/dev/shm:\n\n/home/user:"
+
+
+def test_the_balloon_gives_memory_back_to_the_host(daemon, box):
+    [pid] = daemon.vmm_pids()
+    sh(box, "dd if=/dev/zero of=/dev/shm/fill bs=1M count=80 status=none")
+    full = leaks.memory_bytes(pid, "RssAnon")
+    sh(box, "rm /dev/shm/fill")
+    _balloon(daemon, box, box.get_info().memory_mb - 140)
+    eventually(lambda: leaks.memory_bytes(pid, "RssAnon") < full - (40 << 20))
+
+
+def test_a_disk_alone_boots(box):
+    checksum = write_random(box, "data", 2)
+    pid = start_counter(box)
+    box.pause(mode="filesystem")
+    box.connect(timeout=3600, request_timeout=0)
+    assert sh(box, "cksum < data") == checksum
+    assert pid not in [process.pid for process in box.commands.list()]
+
+
+def test_deleting_a_file_discards_its_blocks(daemon, box):
+    write_random(box, "large", 12)
+    sh(box, "sync")
+    full = stored_bytes(daemon.layers)
+    assert full > 12 << 20
+    sh(box, "rm large; sync")
+    eventually(lambda: stored_bytes(daemon.layers) < full - (10 << 20))

@@ -1,0 +1,161 @@
+"""A real daemon in a process of its own."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import httpx
+
+from tests.support import leaks
+from tests.support.prepare import DEPS, FIRECRACKER, IN_LAB
+
+VMM = os.environ.get("AENVD_TEST_VMM", "qemu-tcg")
+DISKS = os.environ.get("AENVD_TEST_DISKS", "fuse")
+KEY = "e2b_" + "0123456789" * 4
+# Two layers of emulation are slow.
+PATIENCE = 600 if IN_LAB else 60
+AENVD = [sys.executable, "-m", "aenvd"]
+
+
+def eventually(condition, seconds=PATIENCE):
+    """Returns the first true result."""
+    give_up = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < give_up, f"still not true after {seconds} s"
+        time.sleep(0.05)
+    return result
+
+
+def stored_bytes(folder):
+    total = 0
+    for parent, _, names in os.walk(folder):
+        for name in names:
+            with suppress(FileNotFoundError):
+                total += os.stat(os.path.join(parent, name)).st_blocks * 512
+    return total
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Daemon:
+    def __init__(self, home, settings=None, environment=None):
+        """`settings` are the configuration's dotted keys."""
+        self.home, self.port = home, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.settings = {
+            "vmm": VMM,
+            "block.device": DISKS,
+            "firecracker.binary_path": str(FIRECRACKER / "firecracker"),
+            "envd.init_timeout_secs": PATIENCE,
+            "log.format": "json",
+            **({"machine.vcpu_count": 1, "machine.mem_size_mib": 256} if IN_LAB else {}),
+            **(settings or {}),
+        }
+        self.environment = {
+            **os.environ,
+            "AENV_HOME_PATH": str(home),
+            "AENV_DEPS_PATH": str(DEPS),
+            "AENV_API_KEY": KEY,
+            "API_ADDR": f"127.0.0.1:{self.port}",
+            **(environment or {}),
+        }
+        self.api = httpx.Client(base_url=self.url, headers={"X-API-Key": KEY}, timeout=PATIENCE)
+        self.log_path = home / "daemon.log"
+        self.process = self._idle = None
+        self._log_seen = 0
+
+    @property
+    def repository(self):
+        return self.home / "snapshot-store"
+
+    @property
+    def layers(self):
+        return self.home / "persisted-sandboxes/layers"
+
+    @property
+    def records(self):
+        return self.home / "persisted-sandboxes/sandboxes.db"
+
+    @property
+    def running(self):
+        return self.process is not None and self.process.poll() is None
+
+    def start(self):
+        (self.home / "config").mkdir(parents=True, exist_ok=True)
+        lines = (f"{key} = {json.dumps(value)}\n" for key, value in self.settings.items())
+        (self.home / "config/config.toml").write_text("".join(lines))
+        with self.log_path.open("ab") as log:
+            self.process = subprocess.Popen([*AENVD, "serve"], env=self.environment, stdout=log, stderr=log)
+        eventually(self._is_ready, 3 * PATIENCE)
+        self._idle = self._idle or leaks.inventory(self)
+        return self
+
+    def _is_ready(self):
+        assert self.running, self.log_path.read_text()
+        try:
+            return self.api.get("/health").status_code == 204
+        except httpx.TransportError:
+            return False
+
+    def stop(self, number=signal.SIGTERM):
+        """However it is stopped, its processes, links and devices must go with it."""
+        children = leaks.children(self.process.pid)
+        self.process.send_signal(number)
+        status = self.process.wait(2 * PATIENCE)
+        assert status == (-number if number == signal.SIGKILL else 0), self.log_path.read_text()
+        eventually(lambda: not any(map(leaks.is_alive, children)))
+
+    def restart(self, number=signal.SIGTERM):
+        self.stop(number)
+        self.start()
+
+    def use_in_sdk(self, monkeypatch):
+        for name, value in {"API_URL": self.url, "SANDBOX_URL": self.url, "API_KEY": KEY}.items():
+            monkeypatch.setenv(f"E2B_{name}", value)
+
+    def envd(self, sandbox):
+        """A plain HTTP client for a sandbox's side of the API."""
+        token = self.api.get(f"/sandboxes/{sandbox.sandbox_id}").json()["envdAccessToken"]
+        headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "X-Access-Token": token}
+        return httpx.Client(base_url=self.url, headers=headers, timeout=PATIENCE)
+
+    def stops(self, sandbox):
+        """Their causes, newest first."""
+        return [stop["cause"] for stop in self.api.get(f"/sandboxes/{sandbox.sandbox_id}/stops").json()]
+
+    def vmm_pids(self):
+        return [pid for pid in leaks.children(self.process.pid) if not leaks.is_worker(pid)]
+
+    def worker_pids(self):
+        return list(filter(leaks.is_worker, leaks.children(self.process.pid)))
+
+    def take_errors(self):
+        """The errors logged since the last call. A test that expects some must take them."""
+        text = self.log_path.read_text()
+        lines, self._log_seen = text[self._log_seen :].splitlines(), len(text)
+        return [line for line in lines if '"level": "error"' in line or "Traceback" in line]
+
+    def remove_everything(self):
+        while sandboxes := self.api.get("/v2/sandboxes").json():
+            for sandbox in sandboxes:
+                self.api.delete(f"/sandboxes/{sandbox['sandboxID']}")
+        while snapshots := self.api.get("/snapshots").json():
+            for snapshot in snapshots:
+                assert self.api.delete(f"/templates/{snapshot['snapshotID'].partition(':')[0]}").is_success
+
+    def assert_nothing_leaked(self):
+        give_up = time.monotonic() + PATIENCE / 2
+        while (leaked := leaks.inventory(self) - self._idle) and time.monotonic() < give_up:
+            time.sleep(0.05)
+        self._idle += leaked  # so that only the guilty test fails
+        assert not leaked
+        assert not list(self.layers.iterdir())
+        assert self.take_errors() == []

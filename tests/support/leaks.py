@@ -1,0 +1,66 @@
+"""Counts, from outside, everything that a daemon holds."""
+
+import os
+import re
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+_GONE = (FileNotFoundError, ProcessLookupError)
+
+
+def children(pid):
+    found = []
+    for task in Path(f"/proc/{pid}/task").iterdir():
+        with suppress(*_GONE):
+            found += map(int, (task / "children").read_text().split())
+    return found
+
+
+def is_alive(pid):
+    with suppress(*_GONE):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def is_worker(pid):
+    with suppress(*_GONE):
+        return b"aenvd.snap.worker" in Path(f"/proc/{pid}/cmdline").read_bytes()
+    return False
+
+
+def memory_bytes(pid, field):
+    """A figure from the process's status, such as RssAnon."""
+    return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
+
+
+def _descriptors(pid):
+    with suppress(*_GONE):
+        for link in Path(f"/proc/{pid}/fd").iterdir():
+            with suppress(*_GONE):
+                yield os.readlink(link)
+
+
+def _unnumbered(name):
+    return re.sub(r"\d+", "N", name)
+
+
+def _held(daemon):
+    pid = daemon.process.pid
+    yield from (f"process {'worker' if is_worker(child) else child}" for child in children(pid))
+    # Clients' idle connections are no leak. The other sockets, those to guests, are in other namespaces.
+    clients = {f"socket:[{line.split()[9]}]" for line in Path("/proc/self/net/tcp").read_text().splitlines()}
+    for each in (pid, *children(pid)):
+        yield from (f"descriptor {_unnumbered(name)}" for name in _descriptors(each) if name not in clients)
+    mounts = Path(f"/proc/{pid}/mountinfo").read_text().splitlines()
+    yield from (f"mount {_unnumbered(line.split()[4])}" for line in mounts if "aenv" in line)
+    for folder in (Path(f"/proc/{pid}/root/run/aenv"), daemon.home / "staging"):
+        yield from (f"file {_unnumbered(name)}" for name in os.listdir(folder))
+    yield from (f"layer {path.name}" for path in daemon.layers.iterdir())
+    node = (daemon.home / "node-id").read_text()
+    yield from (f"pin {path.name}" for path in daemon.repository.glob(f"pins/{node}/*"))
+    yield from (f"device {path.name}" for path in Path("/sys/class/ublk-char").glob("*"))
+
+
+def inventory(daemon):
+    return Counter(_held(daemon))
