@@ -1,0 +1,36 @@
+import hashlib
+import io
+import os
+import platform
+import tarfile
+
+import pytest
+
+from aenvd.errors import SetupError
+from aenvd.image.kit import install_firecracker
+from aenvd.sandbox.kit import FIRECRACKER_VERSION
+
+
+@pytest.fixture
+def release(tmp_path):
+    """Laid out as Firecracker's tools/release.sh lays it out."""
+    suffix = f"{FIRECRACKER_VERSION}-{platform.machine()}"
+    with tarfile.open(tmp_path / "release.tgz", "w:gz") as tar:
+        for name in (f"firecracker-{suffix}", f"firecracker-{suffix}.debug", f"jailer-{suffix}"):
+            member = tarfile.TarInfo(f"release-{suffix}/{name}")
+            member.size = len(name)
+            tar.addfile(member, io.BytesIO(name.encode()))
+    return tmp_path / "release.tgz"
+
+
+def test_the_two_programs_are_taken_from_the_archive(release, tmp_path):
+    install_firecracker(release.as_uri(), hashlib.sha256(release.read_bytes()).hexdigest(), tmp_path / "out")
+    for name in ("firecracker", "jailer"):
+        assert (tmp_path / "out" / name).read_text() == f"{name}-{FIRECRACKER_VERSION}-{platform.machine()}"
+        assert os.access(tmp_path / "out" / name, os.X_OK)
+
+
+def test_another_archive_is_refused(release, tmp_path):
+    with pytest.raises(SetupError, match="pinned SHA-256"):
+        install_firecracker(release.as_uri(), "0" * 64, tmp_path / "out")
+    assert list(tmp_path.iterdir()) == [release]
