@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 import attrs
 import cattrs
-from cattrs.errors import ForbiddenExtraKeysError
+from cattrs.errors import AttributeValidationNote, ClassValidationError, ForbiddenExtraKeysError
 from cattrs.gen import make_dict_structure_fn
 
 Parsed = TypeVar("Parsed")
@@ -73,10 +73,23 @@ def _converter(*, unknown_keys: Literal["refuse", "ignore"]) -> cattrs.Converter
 
     def record(kind: Any) -> Hook:
         structure: Hook = make_dict_structure_fn(kind, converter)
-        # A null means the same as a key that was left out.
-        return lambda value, _: structure(
-            {key: item for key, item in _require(value, dict, "an object").items() if item is not None}, kind
-        )
+        spellings = {field.name: field.alias for field in attrs.fields(kind)}
+
+        def structure_record(value: Any, _: Any) -> Any:
+            # A null means the same as a key that was left out.
+            given = {
+                key: item for key, item in _require(value, dict, "an object").items() if item is not None
+            }
+            try:
+                return structure(given, kind)
+            except ClassValidationError as error:
+                # cattrs names our attribute, and people need the key that they wrote.
+                for note in (note for fault in error.exceptions for note in getattr(fault, "__notes__", ())):
+                    if isinstance(note, AttributeValidationNote):
+                        note.name = spellings[note.name]
+                raise
+
+        return structure_record
 
     def sequence(kind: Any) -> Hook:
         as_list: Any = GenericAlias(list, get_args(kind)[0])

@@ -108,8 +108,8 @@ class Store:
         for name in names:
             holder.add_name(name)
         for name in names:
-            if unpinning := self._unpinning.get(name):
-                await unpinning.wait()
+            if name in self._unpinning:
+                await self._unpinning[name].wait()
         if unsure := names - self._present:
             self._present |= await in_thread(self._blobs.pin, unsure)
         return names <= self._present

@@ -1,6 +1,7 @@
 """Where a VMM runs: its own user, root directory and network, with its files at fixed paths."""
 
 import os
+import re
 import shutil
 import signal
 import stat
@@ -18,12 +19,15 @@ from aenvd.tasks import background, despite_cancellation, in_thread
 _CONSOLE_KEPT = 64 << 10
 _CONSOLE_PAUSE = 0.02
 _LAST_WORDS_WAIT = 0.5
+_TROUBLE = re.compile(r"^agent: |BUG: |RIP: |Kernel panic")
 
 
 class VmmExited(VmError):
     def __init__(self, status: int, console: str) -> None:
         how = f"was killed by {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
-        last_lines = " | ".join(line.strip() for line in console.strip().splitlines()[-3:])[-400:]
+        lines = [line.strip() for line in console.strip().splitlines()]
+        telling = [line for line in lines if _TROUBLE.search(line)][:3] or lines[-3:]
+        last_lines = " | ".join(telling)[-400:]
         super().__init__(f"the VMM {how}" + (f": {last_lines}" if last_lines else ""))
         self.status, self.console = status, console
 

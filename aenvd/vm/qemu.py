@@ -177,6 +177,9 @@ class Qemu:
         if IS_X86 and not self.accelerated:
             khz = int((await trio.run_process([self.tsc_rate], capture_stdout=True)).stdout)
             arguments += [f"tsc_early_khz={khz}", "tsc=reliable"]
+            if int(self.version.partition(".")[0]) < 8:
+                # With that QEMU's cmpxchg16b the kernel's slab allocator crashes now and then.
+                arguments.append("clearcpuid=cx16")
         return [("-kernel", "/kernel"), ("-initrd", "/initrd"), ("-append", kernel_arguments(*arguments))]
 
     @asynccontextmanager

@@ -1,0 +1,92 @@
+"""A create that fails, at each of its steps, says why and leaves nothing. The faults are real."""
+
+import json
+import os
+import shutil
+import sqlite3
+from contextlib import closing, contextmanager
+
+import pytest
+from e2b import Sandbox
+
+from tests.support.guests import sh
+
+
+@contextmanager
+def _holding(path, content):
+    """Replaced, not rewritten: the file has other links."""
+    aside = path.rename(path.with_name(".aside"))
+    path.write_bytes(content)
+    try:
+        yield
+    finally:
+        aside.replace(path)
+
+
+def _assert_fails(daemon, cause, template="base"):
+    reply = daemon.api.post("/v2/sandboxes", json={"templateID": template})
+    assert reply.status_code >= 500
+    assert cause in reply.json()["message"]
+    assert reply.headers["Should-Retry"] == "false"
+    assert daemon.api.get("/v2/sandboxes").json() == []
+    daemon.take_errors()
+    daemon.assert_nothing_leaked()
+
+
+def test_the_network_cannot_be_built(new_daemon, tmp_path):
+    fails = f"[ -e {tmp_path}/broken ] && echo out of rules >&2 && exit 1"
+    (tmp_path / "nft").write_text(f'#!/bin/sh\n{fails}\nexec {shutil.which("nft")} "$@"\n')
+    (tmp_path / "nft").chmod(0o755)
+    daemon = new_daemon(environment={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    (tmp_path / "broken").touch()
+    _assert_fails(daemon, "nft refused the firewall rules: out of rules")
+    (tmp_path / "broken").unlink()
+
+
+@pytest.mark.parametrize(
+    ("part", "cause"),
+    [
+        (lambda build: build["disks"][0]["layers"][-1], "cannot be opened"),
+        (lambda build: build["memory"]["layers"][-1], "cannot be opened"),
+        (lambda build: build["memory"]["device_state"], "the VMM exited"),
+    ],
+    ids=["disk", "memory", "device state"],
+)
+def test_a_stored_file_is_damaged(daemon, box, part, cause):
+    sh(box, "touch file; sync")
+    name = box.create_snapshot().snapshot_id.partition(":")[0]
+    box.kill()
+    [build] = json.loads((daemon.repository / "templates" / name[:2] / name).read_text())["builds"].values()
+    digest = part(build)["name"].removeprefix("sha256:")
+    with _holding(daemon.repository / "blobs" / digest[:2] / digest, bytes(10_000)):
+        _assert_fails(daemon, cause, name)
+    assert Sandbox.create(name).files.exists("file")
+
+
+def test_the_jail_cannot_be_made(daemon):
+    (daemon.home / "staging").rmdir()
+    try:
+        reply = daemon.api.post("/v2/sandboxes")
+    finally:
+        (daemon.home / "staging").mkdir()
+    assert "could not furnish a jail" in reply.json()["message"]
+    assert daemon.take_errors()
+
+
+def test_the_disk_does_not_boot(daemon, box):
+    sh(box, "umount -l /run/aenv; rm -rf /run; touch /run", user="root")
+    name = box.create_snapshot(mode="filesystem").snapshot_id
+    box.kill()
+    _assert_fails(daemon, "/run/aenv", name)
+
+
+def test_the_guest_does_not_answer_in_time(new_daemon):
+    daemon = new_daemon({"envd.init_timeout_secs": 1})
+    reply = daemon.api.post("/v2/sandboxes", json={"cpuCount": 8, "memoryMB": 8192})
+    assert (reply.status_code, reply.json()["message"]) == (502, "the guest did not start within 1 s")
+
+
+def test_the_record_cannot_be_written(daemon):
+    with closing(sqlite3.connect(daemon.records)) as database:
+        database.execute("BEGIN IMMEDIATE")
+        _assert_fails(daemon, "could not use the sandbox records")
