@@ -20,6 +20,7 @@ from aenvd.strict import Between, parse, shown
 VmmName = Literal["firecracker", "qemu-kvm", "qemu-tcg"]
 VcpuCount = Annotated[int, Between(1, 32)]
 MemoryMib = Annotated[int, Between(128, 262144)]
+DiskMib = Annotated[int, Between(64, 1 << 20)]
 Seconds = Annotated[int, Between(1, 100 * 365 * 86400)]
 
 _VARIABLES = {
@@ -31,6 +32,8 @@ _VARIABLES = {
     "AENV_LOG_FORMAT": "log.format",
     "AENV_LOG_LEVEL": "log.level",
     "AENV_SNAPSHOT_STORE": "backend.posix_fs.snapshot_store",
+    "AENV_SNAPSHOT_LOCAL_CACHE_PATH": "snapshot.local_cache_path",
+    "DOCKER_CONFIG": "image.registry.docker_config",
     "AENV_PERSISTED_SANDBOX_STORE_PATH": "orchestrator.persisted_sandbox_store_path",
 }
 _DEFAULT_HOME = "/var/lib/aenv"
@@ -63,6 +66,17 @@ def _check_resolver(text: str) -> None:
         raise ValueError(f"must be an IP address with an optional port, not {shown(text)}") from None
 
 
+def _check_url(text: str) -> None:
+    if not re.fullmatch(r"https?://[\w.:\[\]-]+(/[\w./~-]*)?", text):
+        raise ValueError(f"must be a URL that starts with http:// or https://, not {shown(text)}")
+
+
+def _check_not_empty(text: str) -> None:
+    if not text.strip():
+        raise ValueError("must not be empty")
+
+
+Url = Annotated[str, _check_url]
 Cidrs = tuple[Annotated[str, _check_cidr], ...]
 
 
@@ -70,6 +84,7 @@ Cidrs = tuple[Annotated[str, _check_cidr], ...]
 class MachineConfig:
     vcpu_count: VcpuCount = 2
     mem_size_mib: MemoryMib = 1024
+    disk_size_mib: DiskMib = 16384
 
 
 @frozen
@@ -118,7 +133,7 @@ class NetworkConfig:
 
 @frozen
 class SnapshotConfig:
-    repository_backend: Literal["posix_fs"] = "posix_fs"
+    repository_backend: Literal["posix_fs", "oss"] = "posix_fs"
     local_cache_path: str = "$AENV_HOME/snapshot-local-cache"
 
 
@@ -128,8 +143,60 @@ class PosixFsConfig:
 
 
 @frozen
+class OssConfig:
+    bucket: Annotated[str, _check_not_empty]
+    region: Annotated[str, _check_not_empty]
+    endpoint: Url = ""
+    prefix: str = ""
+    addressing_style: Literal["auto", "path", "virtual"] = "auto"
+    credential_process: str = ""
+    access_key_id: str = ""
+    access_key_secret: str = attrs.field(default="", repr=False)
+    security_token: str = attrs.field(default="", repr=False)
+
+
+@frozen
 class BackendConfig:
     posix_fs: PosixFsConfig = Factory(PosixFsConfig)
+    oss: OssConfig | None = None
+
+
+@frozen
+class ResolverConfig:
+    allowed_registries: tuple[str, ...] | None = None
+
+
+@frozen
+class RegistryConfig:
+    docker_config: str = "~/.docker"
+    insecure: tuple[str, ...] = ()
+    mirrors: dict[str, tuple[Url, ...]] = Factory(dict)
+
+
+@frozen
+class RemoteBlocksConfig:
+    max_size_gb: Annotated[float, Between(0.001, 1 << 20)] = 20
+    stall_limit_secs: Seconds = 300
+
+
+@frozen
+class ImageCacheConfig:
+    retention_secs: Seconds = 7 * 86400
+    remote_blocks: RemoteBlocksConfig = Factory(RemoteBlocksConfig)
+
+
+@frozen
+class ImageConfig:
+    resolver: ResolverConfig = Factory(ResolverConfig)
+    registry: RegistryConfig = Factory(RegistryConfig)
+    cache: ImageCacheConfig = Factory(ImageCacheConfig)
+
+
+@frozen
+class TemplateConfig:
+    max_concurrent_builds: Annotated[int, Between(1, 1024)] = 4
+    build_timeout_secs: Seconds = 4 * 3600
+    ready_timeout_secs: Seconds = 600
 
 
 @frozen
@@ -155,6 +222,8 @@ class Settings:
     network: NetworkConfig = Factory(NetworkConfig)
     snapshot: SnapshotConfig = Factory(SnapshotConfig)
     backend: BackendConfig = Factory(BackendConfig)
+    image: ImageConfig = Factory(ImageConfig)
+    template: TemplateConfig = Factory(TemplateConfig)
     log: LogConfig = Factory(LogConfig)
 
 
@@ -212,7 +281,7 @@ def load_config(environment: Mapping[str, str], path: Path | None = None) -> Con
         section = table
         for part in sections:
             section = section.setdefault(part, {})
-        is_path = variable.endswith(("_PATH", "_STORE")) and not value.startswith(("$", "~"))
+        is_path = variable.endswith(("_PATH", "_STORE", "_CONFIG")) and not value.startswith(("$", "~"))
         section[name] = str(Path(value).absolute()) if is_path else value
         try:
             parse(Settings, table, variable)
@@ -220,6 +289,10 @@ def load_config(environment: Mapping[str, str], path: Path | None = None) -> Con
             raise SetupError(str(error).replace(key, variable, 1)) from None
 
     settings = attrs.asdict(parse(Settings, table, "the configuration"), recurse=False)
+    if settings["snapshot"].repository_backend == "oss" and settings["backend"].oss is None:
+        raise SetupError(
+            f'{path}: snapshot.repository_backend is "oss", so backend.oss needs a bucket and a region'
+        )
     return Config(**settings, folder=path.absolute().parent if path else Path.cwd())
 
 

@@ -15,6 +15,7 @@ from aenvd.api.server import serve_http
 from aenvd.config import Config, api_key
 from aenvd.doctor import listen, prerequisites
 from aenvd.errors import SetupError
+from aenvd.image.builder import Builder
 from aenvd.image.kit import set_up
 from aenvd.log import log
 from aenvd.sandbox.claim import Claim, claim_host
@@ -61,13 +62,15 @@ async def _run(
             tasks.start_soon(await_signal, signals, tasks.cancel_scope)
             tasks.start_soon(serve_http, app, listener)
             async with open_host(config, claim, kit) as host, open_node(host) as node:
-                app.open(node)
-                ready.set()
-                log.info("ready", url=url, version=__version__)
-                if print_exports:
-                    _print_exports(url, key)
-                await stop.wait()
-                await app.close()
+                async with background() as builds:
+                    app.open(node, Builder(node, builds))
+                    ready.set()
+                    log.info("ready", url=url, version=__version__)
+                    if print_exports:
+                        _print_exports(url, key)
+                    await stop.wait()
+                    node.begin_draining()
+                    await app.close()
                 await node.drain()
     log.info("stopped")
 

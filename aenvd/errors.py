@@ -21,6 +21,14 @@ class TooLarge(InvalidRequest):
     """The caller's: the input is past a stated limit."""
 
 
+class ImageError(InvalidRequest):
+    """The caller's: an image or an archive is missing, out of reach or malformed."""
+
+
+class StepFailed(InvalidRequest):
+    """The caller's: a command that a template gives did not succeed."""
+
+
 class Unauthenticated(AenvError):
     """The caller's: a key, token or user is missing or wrong."""
 
@@ -47,6 +55,14 @@ class Unavailable(AenvError):
 
 class StorageError(AenvError):
     """Ours: stored bytes could not be read or written."""
+
+
+class RegistryDown(AenvError):
+    """A registry's, and it may pass."""
+
+
+class DataLost(StorageError):
+    """What should be stored is not there, and trying again will not help."""
 
 
 class DiskFull(StorageError):

@@ -15,6 +15,15 @@ FORMAT = 1
 _converter = make_converter()
 
 
+def to_json(value: object) -> str:
+    """With no version, for what is never stored."""
+    return json.dumps(value, default=_converter.unstructure)
+
+
+def from_plain(kind: type[Record], plain: object) -> Record:
+    return _converter.structure(plain, kind)
+
+
 def encode(record: object) -> bytes:
     return json.dumps({"format": FORMAT, **_converter.unstructure(record)}, separators=(",", ":")).encode()
 

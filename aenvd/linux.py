@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import signal
 from pathlib import Path
 
 CLONE_NEWNS = 0x00020000
@@ -14,6 +15,7 @@ _MNT_DETACH = 0x2
 _PUNCH_HOLE_KEEPING_SIZE = 0x3
 _CAPABILITY_VERSION_3 = 0x20080522
 _CAP_SYS_ADMIN = 21
+_SET_PARENT_DEATH_SIGNAL = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -58,6 +60,11 @@ def drop_admin_capability() -> None:
     _checked(_libc.capget(header, sets), "capget")
     sets[0] &= ~(1 << _CAP_SYS_ADMIN)
     _checked(_libc.capset(header, sets), "capset")
+
+
+def die_with_parent() -> None:
+    """Call it after any change of user, which undoes it."""
+    _checked(_libc.prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL)), "prctl")
 
 
 def boot_id() -> str:

@@ -18,10 +18,10 @@ Hook = Callable[[Any, Any], Any]
 class Between:
     """Use as `Annotated[int, Between(1, 8)]`. Any callable that raises ValueError will do there."""
 
-    least: int
-    most: int
+    least: float
+    most: float
 
-    def __call__(self, value: int) -> None:
+    def __call__(self, value: float) -> None:
         if not self.least <= value <= self.most:
             raise ValueError(f"must be between {self.least} and {self.most}, not {shown(value)}")
 
@@ -102,6 +102,9 @@ def _converter(*, unknown_keys: Literal["refuse", "ignore"]) -> cattrs.Converter
 
     converter.register_structure_hook(str, _text)
     converter.register_structure_hook(int, lambda value, _: _require(value, int, "a whole number"))
+    converter.register_structure_hook(
+        float, lambda value, _: value if type(value) is int else _require(value, float, "a number")
+    )
     converter.register_structure_hook(bool, lambda value, _: _require(value, bool, "true or false"))
     converter.register_structure_hook_func(_made_from(Literal), _choice)
     converter.register_structure_hook_factory(_made_from(tuple), sequence)

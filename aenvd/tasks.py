@@ -1,7 +1,8 @@
 """Small additions to Trio."""
 
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import ParamSpec, TypeVar
 
@@ -49,6 +50,24 @@ async def in_thread(
 ) -> Result:
     """Run blocking code. Once it has begun it is waited for, even if the caller is cancelled."""
     return await trio.to_thread.run_sync(partial(function, *args, **kwargs))
+
+
+async def in_abandoned_thread(
+    function: Callable[Params, Result], *args: Params.args, **kwargs: Params.kwargs
+) -> Result:
+    """Run blocking code that leaves nothing behind. A cancelled caller does not wait for it."""
+    return await trio.to_thread.run_sync(partial(function, *args, **kwargs), abandon_on_cancel=True)
+
+
+def blocking_sleep(seconds: float) -> None:
+    """In a thread that Trio started, this raises Cancelled once the task that waits for it is."""
+    end = time.monotonic() + seconds
+    while True:
+        with suppress(RuntimeError):
+            trio.from_thread.check_cancelled()
+        if (left := end - time.monotonic()) <= 0:
+            return
+        time.sleep(min(left, 0.1))
 
 
 async def despite_cancellation(cleanup: Awaitable[Result]) -> Result:

@@ -8,7 +8,7 @@ import pytest
 from aenvd import linux
 from tests.support import prepare
 
-pytest.register_assert_rewrite("tests.support.daemon", "tests.support.guests")
+pytest.register_assert_rewrite("tests.support.daemon", "tests.support.guests", "tests.support.images")
 
 
 def pytest_sessionstart(session):
@@ -23,5 +23,22 @@ def pytest_sessionstart(session):
             or name == "API_ADDR"
         ):
             del os.environ[name]
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
     linux.unshare(linux.CLONE_NEWNET)
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
+@pytest.fixture(scope="session")
+def registry(tmp_path_factory):
+    from tests.support.services import running_registry  # the lab has no use for its slow imports
+
+    with running_registry(tmp_path_factory.mktemp("registry")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def s3(tmp_path_factory):
+    from tests.support.services import running_s3
+
+    with running_s3(tmp_path_factory.mktemp("s3")) as running:
+        yield running

@@ -4,10 +4,12 @@ import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 
 from aenvd.api import envd
-from aenvd.api.control import ControlPlane
+from aenvd.api.archives import FILES_PATH, IMAGES_PATH
+from aenvd.api.control import BODY_LIMIT, ControlPlane
 from aenvd.api.exchange import Exchange, open_exchange
 from aenvd.api.failures import failure_for
 from aenvd.errors import Unavailable
+from aenvd.image.builder import Builder
 from aenvd.sandbox.node import Node
 
 
@@ -21,8 +23,8 @@ class App:
         self._operations = 0
         self._idle = trio.Event()
 
-    def open(self, node: Node) -> None:
-        self._control = ControlPlane(node, self._api_key)
+    def open(self, node: Node, builder: Builder) -> None:
+        self._control = ControlPlane(node, builder, self._api_key)
 
     async def close(self) -> None:
         """Returns once the control plane has answered what it had begun."""
@@ -55,15 +57,23 @@ class App:
                 await envd.serve(exchange, control.node, sandbox_id)
         elif exchange.path == "/health" and exchange.method in ("GET", "HEAD"):
             await exchange.reply(204)
+        elif exchange.method == "PUT" and exchange.path.startswith(FILES_PATH):
+            await control.archives.receive_files(exchange)
         else:
-            body = await control.admit(exchange)
-            self._ready()
-            self._operations += 1
-            try:
-                response = await control.perform(exchange, body)
-            finally:
-                self._operations -= 1
-                if self._closed and not self._operations:
-                    self._idle.set()
-            for message in response:
-                await exchange.send(message)
+            control.check_key(exchange)
+            if (exchange.method, exchange.path) == ("POST", IMAGES_PATH):
+                await control.archives.receive_image(exchange)
+            else:
+                await self._perform(exchange, await exchange.body(BODY_LIMIT))
+
+    async def _perform(self, exchange: Exchange, body: bytes) -> None:
+        control = self._ready()
+        self._operations += 1
+        try:
+            response = await control.perform(exchange, body)
+        finally:
+            self._operations -= 1
+            if self._closed and not self._operations:
+                self._idle.set()
+        for message in response:
+            await exchange.send(message)

@@ -15,7 +15,7 @@ _VARIABLE_LIMIT = (128 << 10) - 1  # Linux runs no program with a longer one
 Timeout = Annotated[int, Between(0, 2**31 - 1)]
 
 
-def _check_environment(variables: Mapping[str, str]) -> None:
+def check_environment(variables: Mapping[str, str]) -> None:
     for name, value in variables.items():
         if not name or "=" in name:
             raise ValueError(f"has a name that is empty or holds '=': {shown(name)}")
@@ -23,10 +23,10 @@ def _check_environment(variables: Mapping[str, str]) -> None:
             raise ValueError(f"has a variable past the limit of {_VARIABLE_LIMIT} bytes: {shown(name)}")
 
 
-Environment = Annotated[dict[str, str], _check_environment]
+Environment = Annotated[dict[str, str], check_environment]
 
 
-def _only(*harmless: object) -> Callable[[object], None]:
+def only(*harmless: object) -> Callable[[object], None]:
     """For an option that we lack. A client could not tell if it were ignored."""
 
     def check(value: object) -> None:
@@ -50,15 +50,15 @@ class Create(Resume):
     metadata: dict[str, str] = field(factory=dict)
     environment: Environment = field(alias="envVars", factory=dict)
     auto_pause: bool | None = field(alias="autoPause", default=None)
-    _auto_pause_memory: Annotated[bool, _only(True)] = field(alias="autoPauseMemory", default=True)
-    _auto_resume: Annotated[Any, _only({}, {"enabled": False})] = field(alias="autoResume", default=None)
-    _retention: Annotated[Any, _only()] = field(alias="pausedRetentionSeconds", default=None)
-    _allow_internet_access: Annotated[bool, _only(True)] = True
-    _network: Annotated[Any, _only({}, {"allowPublicTraffic": True})] = None
-    _volumes: Annotated[Any, _only([])] = field(alias="volumeMounts", default=None)
-    _extension: Annotated[Any, _only({})] = field(alias="customExtensionParams", default=None)
-    _mcp: Annotated[Any, _only()] = None
-    _iam: Annotated[Any, _only({})] = None
+    _auto_pause_memory: Annotated[bool, only(True)] = field(alias="autoPauseMemory", default=True)
+    _auto_resume: Annotated[Any, only({}, {"enabled": False})] = field(alias="autoResume", default=None)
+    _retention: Annotated[Any, only()] = field(alias="pausedRetentionSeconds", default=None)
+    _allow_internet_access: Annotated[bool, only(True)] = True
+    _network: Annotated[Any, only({}, {"allowPublicTraffic": True})] = None
+    _volumes: Annotated[Any, only([])] = field(alias="volumeMounts", default=None)
+    _extension: Annotated[Any, only({})] = field(alias="customExtensionParams", default=None)
+    _mcp: Annotated[Any, only()] = None
+    _iam: Annotated[Any, only({})] = None
 
 
 @frozen
@@ -75,7 +75,7 @@ class Refresh:
 class Pause:
     memory: bool = True
     require_healthy_guest: bool = field(alias="requireHealthyGuest", default=False)
-    _retention: Annotated[Any, _only()] = field(alias="pausedRetentionSeconds", default=None)
+    _retention: Annotated[Any, only()] = field(alias="pausedRetentionSeconds", default=None)
 
 
 @frozen

@@ -10,10 +10,12 @@ from quart.typing import ResponseReturnValue
 from quart_trio import QuartTrio
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 
-from aenvd.api import sandboxes, snapshots
+from aenvd.api import builds, sandboxes, snapshots, templates
+from aenvd.api.archives import Archives
 from aenvd.api.exchange import Exchange
 from aenvd.api.failures import failure_for
 from aenvd.errors import Unauthenticated
+from aenvd.image.builder import Builder
 from aenvd.sandbox.node import Node
 from aenvd.strict import shown
 
@@ -28,24 +30,23 @@ async def _report(error: Exception) -> ResponseReturnValue:
 
 
 class ControlPlane:
-    def __init__(self, node: Node, api_key: str) -> None:
+    def __init__(self, node: Node, builder: Builder, api_key: str) -> None:
         self.node, self._api_key = node, api_key.encode()
+        self.archives = Archives(node.host, self._api_key)
         self._quart = QuartTrio("aenvd", static_folder=None)
         self._quart.url_map.merge_slashes = False
-        self._quart.extensions["node"] = node
+        self._quart.extensions.update(node=node, builder=builder, archives=self.archives)
         self._quart.register_error_handler(Exception, _report)
-        for routes in (sandboxes.routes, snapshots.routes):
+        for routes in (sandboxes.routes, snapshots.routes, templates.routes, builds.routes):
             self._quart.register_blueprint(routes)
 
-    async def admit(self, exchange: Exchange) -> bytes:
-        """Check the key, and only then read the body."""
+    def check_key(self, exchange: Exchange) -> None:
         scheme, _, token = exchange.headers.get("authorization", "").partition(" ")
         key = exchange.headers.get("x-api-key") or (token if scheme.lower() == "bearer" else "")
         if not key:
             raise Unauthenticated("the X-API-Key header is missing; set E2B_API_KEY")
         if not hmac.compare_digest(key.encode(), self._api_key):
             raise Unauthenticated("the API key is wrong")
-        return await exchange.body(BODY_LIMIT)
 
     async def perform(self, exchange: Exchange, body: bytes) -> list[ASGISendEvent]:
         """Quart never hears of the client, so one that hangs up or stalls leaves nothing half done."""

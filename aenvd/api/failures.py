@@ -20,6 +20,7 @@ _BY_TYPE: dict[type[Exception], tuple[int, str]] = {
     errors.DeadlineExceeded: (504, "deadline_exceeded"),
     errors.Unavailable: (503, "unavailable"),
     errors.DiskFull: (507, "resource_exhausted"),
+    errors.RegistryDown: (502, "unavailable"),
     errors.GuestGone: (502, "unavailable"),
     errors.GuestError: (502, "unavailable"),
     errors.AenvError: (500, "internal"),

@@ -173,7 +173,7 @@ async def start(rpc: Rpc) -> None:
         label=encode_json({"config": attrs.asdict(config), "tag": asked.tag}),
     )
     try:
-        async with rpc.guest.processes.spawn(command) as process:
+        async with session.spawn(command) as process:
             await _relay(rpc, process)
     except GuestOsError as error:
         raise await _why_not_started(rpc, command, error) from None
@@ -187,7 +187,11 @@ async def connect(rpc: Rpc) -> None:
 
 async def list_running(rpc: Rpc) -> object:
     processes = reversed(await rpc.guest.processes.listed())
-    return {"processes": [{**_description(each), "pid": each.pid} for each in processes if each.running]}
+    return {
+        "processes": [
+            {**_description(each), "pid": each.pid} for each in processes if each.running and each.label
+        ]
+    }
 
 
 async def _write_input(rpc: Rpc, pid: int, input: Input) -> None:

@@ -9,6 +9,7 @@ from quart import Response, current_app, jsonify, request
 
 from aenvd.api.exchange import parse_json, whole_number
 from aenvd.errors import InvalidRequest
+from aenvd.image.builder import Builder
 from aenvd.sandbox.node import Node
 from aenvd.strict import parse, shown
 
@@ -19,6 +20,11 @@ PAGE_LIMIT = 100
 
 def node() -> Node:
     found: Node = current_app.extensions["node"]
+    return found
+
+
+def builder() -> Builder:
+    found: Builder = current_app.extensions["builder"]
     return found
 
 

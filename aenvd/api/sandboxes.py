@@ -6,8 +6,10 @@ from quart.typing import ResponseReturnValue
 from aenvd.api import bodies, shapes
 from aenvd.api.failures import failure_for
 from aenvd.api.listing import POSITION_PREFIX, matching_records, position
+from aenvd.api.recipes import ColdStart, in_bytes
 from aenvd.api.requests import body, no_content, node, page, page_size, page_start
 from aenvd.errors import InvalidRequest
+from aenvd.image.cold import Drive, cold_start
 from aenvd.sandbox.lifecycle import State
 from aenvd.sandbox.node import Wish
 from aenvd.sandbox.records import OnExpiry
@@ -26,13 +28,10 @@ def _timeout(asked: int | None, *, short: bool = False) -> int:
     return configured or (_FIRST_GENERATION_TIMEOUT if short else _USUAL_TIMEOUT)
 
 
-@routes.post("/sandboxes")
-@routes.post("/v2/sandboxes")
-async def create() -> ResponseReturnValue:
+def _wish(asked: bodies.Create) -> Wish:
     if "Idempotency-Key" in request.headers:
         raise InvalidRequest("Idempotency-Key is not supported by this release of aenvd")
-    asked = await body(bodies.Create)
-    wish = Wish(
+    return Wish(
         timeout=_timeout(asked.timeout, short=request.path == "/sandboxes"),
         metadata=asked.metadata,
         environment=asked.environment,
@@ -40,8 +39,24 @@ async def create() -> ResponseReturnValue:
         vcpus=asked.vcpus,
         memory_mib=asked.memory_mib,
     )
-    sandbox = await node().create(asked.template, wish, reboot=not asked.memory)
+
+
+def _created(sandbox: Sandbox) -> ResponseReturnValue:
     return shapes.handle(sandbox.record), 201, {"X-Agentenv-Sandbox-Id": sandbox.id}
+
+
+@routes.post("/sandboxes")
+@routes.post("/v2/sandboxes")
+async def create() -> ResponseReturnValue:
+    asked = await body(bodies.Create)
+    return _created(await node().create(asked.template, _wish(asked), reboot=not asked.memory))
+
+
+@routes.post("/sandboxes-cold")
+async def create_from_image() -> ResponseReturnValue:
+    asked = await body(ColdStart)
+    drives = [Drive(asked.image, in_bytes(asked.disk_mib)), *(each.drive() for each in asked.drives)]
+    return _created(await cold_start(node(), drives, _wish(asked), asked.start, asked.ready))
 
 
 @routes.get("/sandboxes")

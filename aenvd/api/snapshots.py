@@ -6,11 +6,11 @@ from quart import Blueprint, Response, request
 from quart.typing import ResponseReturnValue
 
 from aenvd.api import bodies
-from aenvd.api.requests import body, no_content, node, page, page_size, page_start, timestamp
+from aenvd.api.requests import body, node, page, page_size, page_start, timestamp
 from aenvd.errors import NotFound
 from aenvd.files import MIB
 from aenvd.sandbox.templates import find_template
-from aenvd.snap.catalog import DEFAULT_TAG, INDEX, Template
+from aenvd.snap.catalog import INDEX, Template
 from aenvd.strict import shown
 from aenvd.tasks import in_thread
 
@@ -18,7 +18,7 @@ routes = Blueprint("snapshots", __name__)
 
 
 def _shape(template: Template, tag: str | None = None) -> dict[str, object]:
-    tag = tag or (DEFAULT_TAG if DEFAULT_TAG in template.tags else list(template.tags)[-1])
+    tag = tag or template.usual_tag
     build = template.build(tag)
     assert build
     return {
@@ -63,9 +63,3 @@ async def list_all() -> Response:
 @routes.get("/snapshots/<path:reference>")
 async def describe(reference: str) -> ResponseReturnValue:
     return _shape(*await _find(reference))
-
-
-@routes.delete("/templates/<path:reference>")
-async def delete(reference: str) -> Response:
-    await node().delete_template(reference)
-    return no_content()

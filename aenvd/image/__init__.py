@@ -1,1 +1,1 @@
-"""Making root filesystems: the guest kit and its `base` template."""
+"""Making root filesystems: the guest kit, OCI images and template builds."""

@@ -13,11 +13,11 @@ from aenvd.errors import SetupError
 from aenvd.files import MIB, opened
 from aenvd.image.kernel import bare_kernel, modules_in_load_order
 from aenvd.image.tools import run, step
+from aenvd.sandbox.furnishing import RUNTIME_FILES, sudoers_rule
 from aenvd.sandbox.kit import BASE_DISK_SIZE, Contents
 from aenvd.snap.blobs import hash_file
 from aenvd.snap.layer import layer_from_sparse_file
 from aenvd.snap.manifest import Blob
-from aenvd.vm.addresses import DNS_ADDRESS
 
 SUITE = "trixie"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -25,12 +25,7 @@ ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 _PACKAGES = "bash,sudo,python3,git,curl,ca-certificates,iproute2,procps,kmod,netbase,tzdata"
 _BOOT_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "ext4")
 _MODULES_DISK_SIZE = 256 * MIB
-_FILES = {
-    "etc/hostname": "sandbox\n",
-    "etc/hosts": "127.0.0.1 localhost sandbox\n::1 localhost ip6-localhost ip6-loopback\n",
-    "etc/resolv.conf": f"nameserver {DNS_ADDRESS}\n",
-    "etc/sudoers.d/user": "user ALL=(ALL:ALL) NOPASSWD: ALL\n",
-}
+_FILES = {**RUNTIME_FILES, "/etc/sudoers.d/user": sudoers_rule("user")}
 
 
 def bootstrap(root: Path, packages: str, kernel_package: str, kernel_root: Path) -> Path:
@@ -38,7 +33,8 @@ def bootstrap(root: Path, packages: str, kernel_package: str, kernel_root: Path)
     # The kernel is fetched but not installed: it would bring a boot loader's worth of packages with it.
     fetch_kernel = (
         'export APT_CONFIG="$MMDEBSTRAP_APT_CONFIG" && cd "$1/tmp" && '
-        f"apt-get download $(apt-cache depends {kernel_package} | grep -oP 'Depends: \\Klinux-.*') && "
+        f"apt-get download busybox-static $(apt-cache depends {kernel_package} | "
+        "grep -oP 'Depends: \\Klinux-.*') && "
         f'for deb in *.deb; do dpkg-deb --extract "$deb" {shlex.quote(str(kernel_root))}; done && rm *.deb'
     )
     options = ["--variant=minbase", f"--include={packages}", f"--customize-hook={fetch_kernel}"]
@@ -54,8 +50,9 @@ def _customize(root: Path) -> None:
         "chroot", root, "useradd", "--create-home", "--uid=1000", "--shell=/bin/bash", "--groups=sudo", "user"
     )
     for name, content in _FILES.items():
-        (root / name).unlink(missing_ok=True)
-        (root / name).write_text(content)
+        path = root / name.lstrip("/")
+        path.unlink(missing_ok=True)
+        path.write_text(content)
     (root / "etc/sudoers.d/user").chmod(0o440)
     # Each restore rewrites the target, so no two sandboxes share an ID.
     (root / "etc/machine-id").unlink(missing_ok=True)
@@ -91,6 +88,7 @@ def build_debian_parts(folder: Path) -> None:
             _customize(root)
         with step("Packing the root filesystem and the kernel"):
             base = _make_layer(root, BASE_DISK_SIZE, folder, "base")
+            shutil.copy(kernel_root / "usr/bin/busybox", tree / "modprobe")
             modules = _make_layer(tree, _MODULES_DISK_SIZE, folder, "modules", "-O", "^has_journal")
             (folder / "kernel").write_bytes(
                 bare_kernel((kernel_root / f"boot/vmlinuz-{tree.name}").read_bytes())

@@ -1,18 +1,25 @@
 """A running guest as its users know it: accounts, home directories, and a command's environment."""
 
+import errno
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import count
 
-from attrs import frozen
+from attrs import evolve, frozen
 
 from aenvd.errors import InvalidRequest, Unauthenticated
 from aenvd.snap.manifest import Defaults
 from aenvd.strict import shown
 from aenvd.vm.filesystem import Filesystem, Owner
-from aenvd.vm.link import Link
-from aenvd.vm.processes import Command, Processes
+from aenvd.vm.link import GuestOsError, Link
+from aenvd.vm.processes import Attachment, Command, Processes
 
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+# A login shell resets PATH. A script in /etc/profile.d puts it back from this variable.
+KEPT_PATH = "AENV_KEPT_PATH"
+
+_BASH, _SH = "/bin/bash", "/bin/sh"
 
 
 @frozen
@@ -55,14 +62,22 @@ class Accounts:
         user = next((user for user in self._users if name in (user.name, str(user.owner.uid))), None)
         if user is None and _is_id(name):
             user = Account(name, Owner(int(name), 0), "/")
-        gid = next(
-            (gid for each, gid, _ in self._groups if each == group), int(group) if _is_id(group) else None
-        )
+        gid = int(group) if _is_id(group) else self.group_id(group)
         if user is None or (group and gid is None):
             raise Unauthenticated(f"invalid username: {shown(who)} is not an account in the sandbox")
         owner = Owner(user.owner.uid, user.owner.gid if gid is None else gid)
         others = () if group else (gid for _, gid, members in self._groups if user.name in members)
         return Account(user.name, owner, user.home, (owner.gid, *others))
+
+    def has_name(self, name: str) -> bool:
+        return any(user.name == name for user in self._users)
+
+    def free_id(self) -> int:
+        """One that no user and no group has."""
+        return next(id for id in count(1000) if id not in self._user_names and id not in self._group_names)
+
+    def group_id(self, name: str) -> int | None:
+        return next((gid for each, gid, _ in self._groups if each == name), None)
 
     def user_name(self, uid: int) -> str:
         return self._user_names.get(uid, str(uid))
@@ -76,9 +91,12 @@ class Guest:
         self.link, self.defaults = link, defaults
         self.files, self.processes = Filesystem(link), Processes(link)
 
+    async def accounts(self) -> Accounts:
+        """Read each time, since the guest may have changed them."""
+        return Accounts(*await self.files.read_small(["/etc/passwd", "/etc/group"]))
+
     async def session(self, user: str | None = None) -> "Session":
-        """Accounts are read each time, since the guest may have changed them."""
-        accounts = Accounts(*await self.files.read_small(["/etc/passwd", "/etc/group"]))
+        accounts = await self.accounts()
         return Session(self, accounts, accounts.find(user or self.defaults.user))
 
 
@@ -103,6 +121,33 @@ class Session:
         self, argv: Sequence[str], directory: str = "", environment: Mapping[str, str] | None = None
     ) -> Command:
         account = self.account
-        own = {"PATH": _PATH, "HOME": account.home, "USER": account.name, "LOGNAME": account.name}
+        own = {"PATH": USUAL_PATH, "HOME": account.home, "USER": account.name, "LOGNAME": account.name}
         merged = {**own, **self.guest.defaults.environment, **(environment or {})}
+        if "-l" in argv[1:3] and merged["PATH"] != USUAL_PATH:
+            merged[KEPT_PATH] = merged["PATH"]
         return Command(argv, merged, self.resolve(directory), *account.owner, account.groups)
+
+    async def _making_do(self, command: Command) -> Command:
+        """Clients assume bash and a home directory, and many images have neither."""
+        find = self.guest.files.find
+        if command.argv[0] == _BASH and not await find(_BASH) and await find(_SH):
+            command = evolve(command, argv=[_SH, *command.argv[1:]])
+        if command.directory == self.resolve("~") and not await find(command.directory):
+            command = evolve(command, directory="/")
+        return command
+
+    @asynccontextmanager
+    async def spawn(self, command: Command) -> AsyncIterator[Attachment]:
+        async with AsyncExitStack() as attached:
+            try:
+                process = await attached.enter_async_context(self.guest.processes.spawn(command))
+            except GuestOsError as error:
+                if error.errno != errno.ENOENT or (fallback := await self._making_do(command)) == command:
+                    raise
+                process = await attached.enter_async_context(self.guest.processes.spawn(fallback))
+            yield process
+
+
+def in_shell(script: str) -> tuple[str, ...]:
+    """As E2B runs a command."""
+    return (_BASH, "-l", "-c", script)

@@ -17,8 +17,9 @@ from aenvd.sandbox.staging import Staging
 from aenvd.snap import ublk
 from aenvd.snap.devices import Devices
 from aenvd.snap.manifest import Compatibility
-from aenvd.snap.objects import DirectoryStore
+from aenvd.snap.sources import Sources
 from aenvd.snap.store import Store
+from aenvd.snap.views import Views
 from aenvd.snap.workers import Workers
 from aenvd.tasks import background, in_thread
 from aenvd.vm.dns import DnsForwarder
@@ -57,6 +58,7 @@ class Host:
     kit: Kit
     store: Store
     devices: Devices
+    views: Views
     network: Network
     staging: Staging
 
@@ -64,9 +66,10 @@ class Host:
 @asynccontextmanager
 async def open_host(config: Config, claim: Claim, kit: Kit) -> AsyncIterator[Host]:
     """The block workers stop when the block ends, so every instance must have ended by then."""
-    objects = DirectoryStore(config.path(config.backend.posix_fs.snapshot_store))
+    sources = Sources(config)
+    await in_thread(sources.objects.check)
     store = Store(
-        config.path(config.orchestrator.persisted_sandbox_store_path) / "layers", objects, claim.node_id
+        config.path(config.orchestrator.persisted_sandbox_store_path) / "layers", sources, claim.node_id
     )
     mark = None
     if uses_ublk(config):
@@ -78,9 +81,10 @@ async def open_host(config: Config, claim: Claim, kit: Kit) -> AsyncIterator[Hos
         open_network(claim.number, egress.always_denied_cidrs, egress.allowed_cidrs) as network,
         background() as services,
     ):
-        worker_options = {"log_format": config.log.format, "log_level": config.log.level}
-        workers = Workers(services, claim.runtime, config.block.disks_per_worker, worker_options)
+        workers = Workers(services, claim.runtime, config)
         resolvers = [split_address(server, 53) for server in config.network.dns_servers]
         await services.start(DnsForwarder(network.router, resolvers).serve)
-        devices = Devices(store, workers, claim.flat_cache, mark)
-        yield Host(config, claim, kit, store, devices, network, Staging(claim.staging))
+        devices = Devices(store, workers, mark)
+        views = Views(store, devices, claim.flat_cache)
+        await views.account()
+        yield Host(config, claim, kit, store, devices, views, network, Staging(claim.staging))

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from attrs import evolve
 
-from aenvd.errors import GuestError, StorageError, TooLarge, VmError
+from aenvd.errors import GuestError, TooLarge, VmError
 from aenvd.files import MIB, opened, opened_untrusted, storage_errors, write_at
+from aenvd.sandbox.furnishing import furnish
 from aenvd.sandbox.guest import Guest
 from aenvd.sandbox.host import Host, compatibility
 from aenvd.sandbox.staging import IN_MEMORY, ON_DISK
@@ -54,8 +55,9 @@ class Instance:
         jail: Jail,
         vm: Machine,
         guest: Guest,
+        exports: list[Export],
     ) -> None:
-        self.vm, self.guest = vm, guest
+        self.vm, self.guest, self.exports = vm, guest, exports
         # The sealed layers so far: each disk's, then the memory's.
         self.stacks = [*(disk.layers for disk in origin.disks), origin.memory.layers if origin.memory else ()]
         self._host, self._vmm, self._holder, self._disks, self._jail = host, vmm, holder, disks, jail
@@ -73,7 +75,7 @@ class Instance:
         disks = tuple(
             evolve(disk, layers=layers) for disk, layers in zip(self._last.disks, self.stacks, strict=False)
         )
-        return evolve(self._last, disks=disks, memory=None, clean=False)
+        return evolve(self._last, disks=disks, memory=None, clean=False, raw=False, startup=None)
 
     def _next_snapshot(self, memory: Memory | None) -> Snapshot:
         content = evolve(
@@ -170,11 +172,6 @@ def identity_files(sandbox_id: str, environment: Mapping[str, str]) -> dict[str,
     }
 
 
-async def _fail_when_broken(export: Export) -> None:
-    await export.wait_broken()
-    raise StorageError("the block worker that served this sandbox stopped")
-
-
 @asynccontextmanager
 async def running_instance(
     host: Host,
@@ -195,22 +192,26 @@ async def running_instance(
     assert origin.memory_mib
     patience = patience or host.config.envd.init_timeout_secs
     async with AsyncExitStack() as leases:
+        await host.devices.prefetch(origin)
         slot = await leases.enter_async_context(host.network.slot(offline=offline))
 
-        async def view(layers: Layers, *, flat: bool) -> Export:
-            return await leases.enter_async_context(host.devices.view(layers, flat=flat))
+        async def view(layers: Layers, *, popular: bool) -> Export:
+            return await leases.enter_async_context(host.views.view(layers, popular=popular))
 
         disks = [
-            await leases.enter_async_context(host.devices.disk(disk.layers, slot.uid, holder))
+            await leases.enter_async_context(host.devices.disk(disk, slot.uid, holder))
             for disk in origin.disks
         ]
-        modules = await view((_modules_for(host, origin),), flat=True)
+        modules = await view((_modules_for(host, origin),), popular=True)
         exports = [modules, *(disk.export for disk in disks)]
-        start: Boot | Restore = Boot(host.kit.folder / "kernel", host.kit.folder / "initrd")
+        start: Boot | Restore = Boot(host.kit.folder / "kernel", host.kit.folder / "initrd", origin.runs_init)
         if origin.memory:
-            exports.append(await view(origin.memory.layers, flat=origin.memory.of_template))
+            exports.append(await view(origin.memory.layers, popular=origin.memory.of_template))
             start = Restore(exports[-1].path, await host.store.read(origin.memory.device_state))
-        root, *others = (Drive(disk.export.path) for disk in disks)
+        root, *others = (
+            Drive(attached.export.path, read_only=bool(disk.mount and disk.mount.read_only))
+            for attached, disk in zip(disks, origin.disks, strict=True)
+        )
         spec = VmSpec(
             origin.vcpus, origin.memory_mib, (root, Drive(modules.path, read_only=True), *others), start
         )
@@ -225,13 +226,17 @@ async def running_instance(
 
         watchers = await leases.enter_async_context(background())
         for export in exports:
-            watchers.start_soon(_fail_when_broken, export)
+            watchers.start_soon(export.fault.raise_when_set)
         for disk in disks:
             watchers.start_soon(disk.keep_trimming)
+            jail.after_kill.append(disk.export.abandon_reads)
 
         with deadline(patience, GuestError(f"the guest did not start within {patience:g} s")) as starting:
             async with vmm.run(spec, jail) as vm:
                 with closing(Link(slot.socket)) as link:
                     await link.hello(identity_files(sandbox_id, origin.defaults.environment))
+                    guest = Guest(link, origin.defaults)
+                    if not origin.memory:
+                        await furnish(guest, origin)
                     starting.deadline = float("inf")
-                    yield Instance(host, vmm, origin, holder, disks, jail, vm, Guest(link, origin.defaults))
+                    yield Instance(host, vmm, origin, holder, disks, jail, vm, guest, exports)

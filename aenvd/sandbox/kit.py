@@ -14,7 +14,7 @@ from aenvd.snap.manifest import Blob
 
 FIRECRACKER_VERSION = "v1.16.1"
 # Raise this when what is taken from Debian, or how it is put together, changes.
-DEBIAN_RECIPE = 1
+DEBIAN_RECIPE = 2
 BASE_DISK_SIZE = 16 << 30
 
 SOURCES = Path(str(files("aenvd.vm")))
@@ -52,7 +52,8 @@ class Kit:
 
     @property
     def id(self) -> str:
-        return f"{self.folder.name} {self.contents.modules.name}"
+        """The same on two nodes whose kits boot alike, though each built its own."""
+        return f"{self.folder.name} {self.contents.kernel_release}"
 
     def layer(self, name: Literal["base", "modules"]) -> tuple[Path, Hashed]:
         hashes = (self.folder / f"{name}.chunks").read_bytes()

@@ -7,13 +7,14 @@ from contextlib import asynccontextmanager, closing
 import trio
 from attrs import Factory, evolve, frozen
 
-from aenvd.errors import AenvError, Conflict, InvalidRequest, NotFound
+from aenvd.errors import AenvError, Conflict, InvalidRequest, NotFound, Unavailable
 from aenvd.log import log
 from aenvd.sandbox.host import Host
 from aenvd.sandbox.lifecycle import State
 from aenvd.sandbox.records import OnExpiry, Options, Record, Records, Stop
 from aenvd.sandbox.sandbox import Sandbox, Surroundings, disks_alone
-from aenvd.sandbox.templates import BASE, find_template, hold_template, install_base, restorable
+from aenvd.sandbox.templates import BASE, find_template, hold_template, install_base
+from aenvd.sandbox.variants import restorable
 from aenvd.sandbox.vmm_choice import choose_vmm
 from aenvd.snap.catalog import DEFAULT_TAG, Template, random_id, split_reference
 from aenvd.snap.manifest import Snapshot
@@ -105,7 +106,10 @@ class Node:
                     origin, vcpus=wish.vcpus or origin.vcpus, memory_mib=wish.memory_mib or origin.memory_mib
                 )
             else:
-                origin = await restorable(self.host, self.vmm, snapshot, holder, wish.vcpus, wish.memory_mib)
+                async with self.unless_draining():
+                    origin = await restorable(
+                        self.host, self.vmm, snapshot, holder, wish.vcpus, wish.memory_mib
+                    )
             return await self.start(origin, wish, template.id, template.name)
 
     async def start(
@@ -145,20 +149,21 @@ class Node:
             published = await store.publish(await sandbox.capture(holder, memory=memory), holder)
             return await in_thread(store.catalog.commit, published, "snapshot", name, (tag,), sandbox.id), tag
 
-    async def delete_template(self, reference: str) -> None:
-        """With a tag that is not its only one, that tag alone goes. Sandboxes made from it are unaffected."""
+    async def delete_template(self, reference: str) -> Template | None:
+        """Returns it, unless only one of its tags has gone. Sandboxes made from it are unaffected."""
         store = self.host.store
         template, tag = await find_template(store, reference)
         if template.name == BASE:
             raise InvalidRequest(f"the {BASE} template cannot be deleted")
         if ":" in reference and tag not in template.tags:
             raise NotFound(f"template {shown(reference)} was not found")
-        if ":" in reference and len(template.tags) > 1:
+        only_a_tag = ":" in reference and len(template.tags) > 1
+        if only_a_tag:
             await in_thread(store.catalog.remove_tags, template.id, [tag])
         else:
             await in_thread(store.catalog.delete, template)
-        await store.sweep()
-        store.request_collection()
+        await store.free_space()
+        return None if only_a_tag else template
 
     async def _recover(self) -> None:
         sandboxes = [Sandbox(self._around, record) for record in await in_thread(self._records.load)]
@@ -176,9 +181,24 @@ class Node:
             await _logging_failure(tidy)
             await trio.sleep(min(_TIDYING_INTERVAL, self.host.config.orchestrator.expired_retention_secs))
 
-    async def drain(self) -> None:
-        """Start nothing more, and pause whatever is running."""
+    def begin_draining(self) -> None:
+        """Start nothing more, and end the work that could take long."""
         self._draining.set()
+
+    @asynccontextmanager
+    async def unless_draining(self) -> AsyncIterator[None]:
+        """For work that is safe to cancel, and that a shutdown should not wait for."""
+
+        async def interrupt() -> None:
+            await self._draining.wait()
+            raise Unavailable("the node is shutting down")
+
+        async with background() as tasks:
+            tasks.start_soon(interrupt)
+            yield
+
+    async def drain(self) -> None:
+        """Pause whatever is running."""
         limiter = trio.CapacityLimiter(_PAUSES_AT_ONCE)
 
         async def shut_down(sandbox: Sandbox) -> None:

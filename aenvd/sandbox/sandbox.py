@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from datetime import timedelta
+from itertools import starmap
 
 import trio
 from attrs import evolve, frozen
@@ -15,6 +16,7 @@ from aenvd.sandbox.host import Host, compatibility
 from aenvd.sandbox.instance import running_instance
 from aenvd.sandbox.lifecycle import Action, Cause, State, check
 from aenvd.sandbox.records import Record, Records, Stop
+from aenvd.sandbox.startup import start_up
 from aenvd.sandbox.supervisor import Supervisor
 from aenvd.snap.compaction import URGENT_DEPTH, merge_from
 from aenvd.snap.devices import recover_layers
@@ -125,6 +127,8 @@ class Sandbox:
             starting = running_instance(self._host, around.vmm, origin, self._holder, self.id)
             await around.supervisors.start(supervisor.run, starting)
             self._supervisor = supervisor
+            if origin.startup:
+                await start_up(supervisor.instance.guest, origin.startup, self._host.config)
             self._check_not_draining()
             around.registry[self.id] = self
             running = evolve(
@@ -202,12 +206,12 @@ class Sandbox:
 
     async def _capture(self, holder: Holder, *, memory: bool, carry_on: bool = True) -> Snapshot:
         instance = self._running.instance
-        if any(len(layers) >= URGENT_DEPTH for layers in instance.stacks):
+        if any(len(layers) - self._inherited(n) >= URGENT_DEPTH for n, layers in enumerate(instance.stacks)):
             await self._compact(self._replace)
         snapshot = await (
             instance.capture(holder, carry_on=carry_on) if memory else instance.capture_disks(holder)
         )
-        if not self._compacting and any(map(_worth_merging, snapshot.stacks)):
+        if not self._compacting and any(starmap(self._worth_merging, enumerate(snapshot.stacks))):
             self._compacting = True
             self._around.later(self._compact_in_background)
         return snapshot
@@ -331,7 +335,7 @@ class Sandbox:
                 Cause.POWER_LOSS, "the host went down before this sandbox had reached its disk"
             )
         elif not await in_thread(
-            lambda: all(store.path(b).exists() for b in record.snapshot.blobs() if b.is_local)
+            lambda: all(store.local_path(b.name).exists() for b in record.snapshot.blobs() if b.is_local)
         ):
             await self._delete(Cause.STORAGE, "some of its files are missing")
         elif record.writable:
@@ -349,7 +353,7 @@ class Sandbox:
             stacks = self._stacks()
             holder.add(layer for layers in stacks for layer in layers)
             for index, layers in enumerate(stacks):
-                if start := _worth_merging(layers):
+                if start := self._worth_merging(index, layers):
                     await replace(
                         index, layers, start, await self._host.devices.merge(layers[start:], holder)
                     )
@@ -379,6 +383,9 @@ class Sandbox:
         still_used = {layer.name for stack in self._stacks() for layer in stack}
         self._holder.drop({layer.name for layer in layers[start:]} - still_used)
 
+    def _inherited(self, index: int) -> int:
+        disks = self.record.snapshot.disks
+        return disks[index].inherited if index < len(disks) else 1
 
-def _worth_merging(layers: Layers) -> int | None:
-    return merge_from([layer.size for layer in layers])
+    def _worth_merging(self, index: int, layers: Layers) -> int | None:
+        return merge_from([layer.size for layer in layers], self._inherited(index))

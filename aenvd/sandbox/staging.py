@@ -1,13 +1,16 @@
-"""Where a VMM writes a capture before it becomes a layer."""
+"""Where a capture or an image is written before it becomes a layer."""
 
 import mmap
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
+import secrets
+import shutil
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
 
 from aenvd import linux
-from aenvd.files import data_ranges, opened, write_at
+from aenvd.files import data_ranges, opened, storage_errors, write_at
+from aenvd.tasks import despite_cancellation, in_thread
 
 IN_MEMORY, ON_DISK = "out", "spill"  # folders in a jail
 
@@ -35,6 +38,17 @@ class Staging:
         self.folder = folder
         self._budget = linux.memory_total() // 16
         self._disk_is_usable = _keeps_holes_exactly(folder)
+
+    @asynccontextmanager
+    async def scratch(self) -> AsyncIterator[Path]:
+        """An empty folder on disk, for the length of the block."""
+        folder = self.folder / secrets.token_hex(8)
+        with storage_errors("make a scratch folder"):
+            folder.mkdir()
+        try:
+            yield folder
+        finally:
+            await despite_cancellation(in_thread(shutil.rmtree, folder, ignore_errors=True))
 
     @contextmanager
     def reserve(self, size: int) -> Iterator[str]:

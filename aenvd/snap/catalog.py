@@ -35,6 +35,10 @@ def _as_id(seed: bytes) -> str:
     return base64.b32encode(seed).decode().lower()[:20]
 
 
+def is_id(text: str) -> bool:
+    return bool(_ID.fullmatch(text))
+
+
 def id_for_name(name: str) -> str:
     """A name's ID is its hash, so a lookup needs no index, and two writers meet at one object."""
     return _as_id(hashlib.sha256(name.encode()).digest())
@@ -65,12 +69,17 @@ class Template:
     tags: Mapping[str, str] = Factory(dict)  # to the ID of a build
     builds: Mapping[str, Snapshot] = Factory(dict)
     sandboxes: tuple[str, ...] = ()  # those from which it was captured
+    public: bool = False  # clients keep it; it grants nothing
     created_at: datetime = Factory(now)
     updated_at: datetime = Factory(now)
 
     def build(self, tag: str) -> Snapshot | None:
         """`tag` may also be a build's ID."""
         return self.builds.get(self.tags.get(tag, tag))
+
+    @property
+    def usual_tag(self) -> str:
+        return DEFAULT_TAG if DEFAULT_TAG in self.tags else list(self.tags)[-1]
 
     def with_tags(self, tags: Mapping[str, str], *added: Snapshot) -> "Template":
         """A build that no tag points at any more is dropped."""
@@ -86,10 +95,11 @@ class Template:
 
 @frozen
 class Derived:
-    """A snapshot that could be made again. It is kept while the layer named `owner` is."""
+    """A snapshot that could be made again. It is kept while its owner is, or until a time."""
 
     snapshot: Snapshot
-    owner: str
+    owner: str | None = None  # a layer's name, or a build's ID
+    kept_until: datetime | None = None
 
 
 def _sandbox_index(sandbox: str) -> str:
@@ -112,7 +122,7 @@ class Catalog:
         self._objects = objects
 
     def get(self, id: str) -> Template | None:
-        stored = self._objects.get(_template_key(id)) if _ID.fullmatch(id) else None
+        stored = self._objects.get(_template_key(id)) if is_id(id) else None
         return stored and formats.decode(Template, stored.content, f"template {id}")
 
     def find(self, name_or_id: str) -> Template | None:
@@ -152,13 +162,32 @@ class Catalog:
 
         return self.update(id, add_build)
 
-    def remove_tags(self, id: str, tags: Collection[str]) -> None:
-        def untag(template: Template | None) -> Template:
+    def amend(self, id: str, change: Callable[[Template], Template]) -> Template:
+        def if_it_exists(template: Template | None) -> Template:
             if template is None:
                 raise NotFound(f"template {id} was not found")
-            return template.with_tags({tag: build for tag, build in template.tags.items() if tag not in tags})
+            return change(template)
 
-        self.update(id, untag)
+        return self.update(id, if_it_exists)
+
+    def add_tags(self, id: str, target: str, tags: Collection[str]) -> Template:
+        """Point `tags` at the build that `target`, a tag or a build's ID, names."""
+
+        def tag(template: Template) -> Template:
+            if (build := template.build(target)) is None:
+                raise NotFound(f"template {template.name or id} has no build tagged {target!r}")
+            return template.with_tags({**template.tags, **dict.fromkeys(tags, build.id)})
+
+        return self.amend(id, tag)
+
+    def remove_tags(self, id: str, tags: Collection[str]) -> None:
+        def untag(template: Template) -> Template:
+            kept = {tag: build for tag, build in template.tags.items() if tag not in tags}
+            if not kept:
+                raise InvalidRequest("a template must keep one tag; delete the template instead")
+            return template.with_tags(kept)
+
+        self.amend(id, untag)
 
     def delete(self, template: Template) -> None:
         self._objects.delete(_template_key(template.id))
@@ -167,21 +196,21 @@ class Catalog:
 
     def scan(self, kind: Kind, sandbox: str | None = None, after: str = "") -> Iterator[tuple[str, Template]]:
         """Newest first, each with the value of `after` that continues from it."""
-        if sandbox is not None and not _ID.fullmatch(sandbox):
+        if sandbox is not None and not is_id(sandbox):
             return
         for key, _ in self._objects.list(_sandbox_index(sandbox) if sandbox else f"{INDEX}{kind}/", after):
             template = self.get(key.rpartition("-")[2])
             if template and key in template.index_keys():
                 yield key, template
 
-    def recall(self, key: str) -> Snapshot | None:
+    def recall(self, key: str) -> Derived | None:
         stored = self._objects.get(key)
-        return stored and formats.decode(Derived, stored.content, key).snapshot
+        return stored and formats.decode(Derived, stored.content, key)
 
     def remember(self, key: str, derived: Derived, replacing: Snapshot | None) -> Snapshot:
         """The first result wins: returns whichever snapshot now stands under `key`.
 
-        `replacing` is the one that stood there, but whose blobs had been collected.
+        `replacing` is one that stood there and is not wanted, as when its blobs have been collected.
         """
         while True:
             stored = self._objects.get(key)

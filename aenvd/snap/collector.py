@@ -1,17 +1,26 @@
 """The repository's garbage collector. Any node may run it at any time; blobs.py says why that is safe."""
 
 import json
+import math
 import time
 from itertools import islice
+from typing import NamedTuple
 
 from aenvd import formats
 from aenvd.snap.blobs import BLOBS, CHUNKS, PINS, SWEEP_LIFETIME, SWEEPS, blob_key, blob_name, in_parallel
 from aenvd.snap.catalog import DERIVED, TEMPLATES, Derived, Template
 from aenvd.snap.objects import Listed, ObjectStore
+from aenvd.snap.uploads import BUILDS, KEPT_SECONDS, UPLOADS
 
 _BATCH = 10_000
 # Timestamps may be as coarse as a second, so an object this fresh could change without showing it.
 _SETTLED_AFTER = 60
+
+
+class _References(NamedTuple):
+    names: frozenset[str]  # the blobs and builds that a record keeps alive
+    owner: str | None = None  # what keeps the record alive after `kept_until`
+    kept_until: float = math.inf
 
 
 class Collector:
@@ -20,46 +29,55 @@ class Collector:
     def __init__(self, objects: ObjectStore, node: str) -> None:
         self._objects = objects
         self._announcement = SWEEPS + node
-        # What each record refers to, so that only the changed ones are read again.
-        self._references: dict[Listed, tuple[str | None, frozenset[str]]] = {}
+        # So that only the records that have changed are read again.
+        self._references: dict[Listed, _References] = {}
 
-    def _read(self, listed: Listed) -> tuple[str | None, frozenset[str]]:
-        """The blob that keeps a record alive (None if it needs none), and those that it keeps alive."""
+    def _read(self, listed: Listed) -> _References:
         if known := self._references.get(listed):
             return known
         stored = self._objects.get(listed.key)
         if stored is None:
-            return None, frozenset()
+            return _References(frozenset())
         if listed.key.startswith(TEMPLATES):
-            builds = formats.decode(Template, stored.content, listed.key).builds.values()
-            return None, frozenset(blob.name for build in builds for blob in build.blobs())
+            builds = formats.decode(Template, stored.content, listed.key).builds
+            blobs = (blob.name for build in builds.values() for blob in build.blobs())
+            return _References(frozenset([*builds, *blobs]))
         derived = formats.decode(Derived, stored.content, listed.key)
-        return derived.owner, frozenset(blob.name for blob in derived.snapshot.blobs())
+        names = frozenset(blob.name for blob in derived.snapshot.blobs())
+        return _References(names, derived.owner, derived.kept_until.timestamp() if derived.kept_until else 0)
 
     def _mark(self) -> tuple[set[str], list[str]]:
-        """The live blobs, and the keys of the derived snapshots whose owner is not among them."""
+        """What is live, and the keys of the derived snapshots that nothing keeps."""
         # Pins first: a commit drops its pins only after it has written its record.
         live = {blob_name(key) for key, _ in self._objects.list(PINS)}
         records = [*self._objects.list(TEMPLATES), *self._objects.list(DERIVED)]
         references = dict(zip(records, in_parallel(self._read, records), strict=True))
-        settled = time.time() - _SETTLED_AFTER
+        now = time.time()
         self._references = {
-            listed: found for listed, found in references.items() if listed.modified < settled
+            listed: found for listed, found in references.items() if listed.modified < now - _SETTLED_AFTER
         }
-        orphaned = []
-        for listed, (owner, names) in references.items():
-            if owner is None or owner in live:
-                live |= names
-            else:
-                orphaned.append(listed.key)
-        return live, orphaned
+        while kept := [
+            listed for listed, found in references.items() if found.kept_until > now or found.owner in live
+        ]:
+            for listed in kept:
+                live |= references.pop(listed).names
+        return live, [listed.key for listed in references]
+
+    def _expired(self) -> list[str]:
+        oldest = time.time() - KEPT_SECONDS
+        return [
+            key
+            for kind in (UPLOADS, BUILDS)
+            for key, modified in self._objects.list(kind)
+            if modified < oldest
+        ]
 
     def run(self) -> int:
         """Delete what nothing refers to. Returns the number of blobs deleted."""
         self._objects.delete(self._announcement)  # left by a crash
         stored = {blob_name(key) for folder in (BLOBS, CHUNKS) for key, _ in self._objects.list(folder)}
         live, orphaned = self._mark()
-        in_parallel(self._objects.delete, orphaned)
+        in_parallel(self._objects.delete, [*orphaned, *self._expired()])
         candidates, deleted = iter(stored - live), 0
         while batch := set(islice(candidates, _BATCH)):
             deleted += self._sweep(batch)

@@ -1,8 +1,8 @@
-"""Leases on stacks as a VMM can open them: private disks, and shared read-only views."""
+"""Leases on stacks as a VMM can open them."""
 
 import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 import trio
@@ -11,13 +11,13 @@ from attrs import Factory, define, frozen
 from aenvd.errors import StorageError
 from aenvd.files import storage_errors
 from aenvd.snap import ublk
-from aenvd.snap.manifest import Blob, Layers
+from aenvd.snap.manifest import Blob, Disk, Layers, Snapshot
+from aenvd.snap.sources import Location
 from aenvd.snap.store import Holder, Store
-from aenvd.snap.workers import WorkerProcess, Workers
+from aenvd.snap.workers import Fault, WorkerProcess, Workers
 from aenvd.snap.writable import recover
 from aenvd.tasks import despite_cancellation, in_thread
 
-_IDLE_FLAT_LIMIT = 2 << 30
 _TRIM_INTERVAL = 10
 
 
@@ -51,9 +51,17 @@ class Export:
     worker: WorkerProcess | None = None
     key: str = ""
     ublk_device: int | None = None
+    fault: Fault = Factory(Fault)
 
-    async def wait_broken(self) -> None:
-        await (self.worker.stopped if self.worker else trio.Event()).wait()
+    async def touched(self) -> dict[str, list[int]]:
+        """By blob, the remote chunks that have been read."""
+        return dict(await self.worker.call("touched", key=self.key)) if self.worker else {}
+
+    async def abandon_reads(self) -> None:
+        """A killed process cannot exit while one of its reads waits for a store."""
+        if self.worker:
+            with suppress(StorageError):
+                await self.worker.call("abandon_reads", key=self.key)
 
 
 @define
@@ -80,62 +88,48 @@ class AttachedDisk:
         return await despite_cancellation(self._store.local_blob(sealed))
 
     async def replace(self, start: int, end: int, merged: Blob) -> None:
-        await self._call("replace", start=start, end=end, merged=self._store.path(merged))
+        await self._call("replace", start=start, end=end, merged=self._store.locate(merged))
 
     async def keep_trimming(self) -> None:
         while self.export.ublk_device is not None:
             await trio.sleep(_TRIM_INTERVAL)
-            with suppress(OSError):  # a broken device is reported by `wait_broken`
+            with suppress(OSError):  # a broken device is reported as its fault
                 await in_thread(ublk.write_back, self.export.ublk_device, wait=False)
 
 
-@define
-class _View:
-    size: int
-    flat: bool
-    users: int = 0
-    export: Export | None = None
-    opening: trio.Lock = Factory(trio.Lock)
-    undo: AsyncExitStack = Factory(AsyncExitStack)
-
-    @property
-    def broken(self) -> bool:
-        return bool(self.export and self.export.worker and self.export.worker.stopped.is_set())
-
-
 class Devices:
-    def __init__(self, store: Store, workers: Workers, flat_folder: Path, ublk_mark: int | None) -> None:
+    def __init__(self, store: Store, workers: Workers, ublk_mark: int | None) -> None:
         """Disks go through ublk if `ublk_mark` is given, and through FUSE otherwise."""
-        self._store, self._workers, self._flat_folder, self._ublk_mark = (
-            store,
-            workers,
-            flat_folder,
-            ublk_mark,
-        )
-        self._views: dict[Layers, _View] = {}  # least recently used first
+        self._store, self._workers, self._ublk_mark = store, workers, ublk_mark
 
-    def _locations(self, layers: Sequence[Blob]) -> list[Path]:
-        return [self._store.path(layer) for layer in layers]
+    def _locations(self, layers: Sequence[Blob]) -> list[Location]:
+        return [self._store.locate(layer) for layer in layers]
 
     @asynccontextmanager
-    async def _exported(
-        self, layers: Layers, writable: Path | None = None, owner: int = 0, device: int | None = None
+    async def exported(
+        self,
+        layers: Layers,
+        size: int = 0,
+        writable: Path | None = None,
+        owner: int = 0,
+        device: int | None = None,
     ) -> AsyncIterator[Export]:
+        """Read-only and through FUSE, unless told otherwise. The caller must hold the layers."""
         key = secrets.token_hex(8)
         async with self._workers.lease() as worker:
-            arguments = {
-                "layers": self._locations(layers),
-                "writable": writable,
-                "owner": owner,
-                "device": device,
-            }
-            node = await despite_cancellation(worker.call("open", key=key, **arguments))
+            access = {"writable": writable, "owner": owner, "device": device}
+            opening = worker.call("open", key=key, layers=self._locations(layers), size=size, **access)
+            fault = worker.faults[key] = Fault()
             try:
-                path = worker.folder / str(node) if device is None else ublk.block_path(device)
-                yield Export(path, worker, key, device)
+                node = await despite_cancellation(opening)
+                try:
+                    path = worker.folder / str(node) if device is None else ublk.block_path(device)
+                    yield Export(path, worker, key, device, fault)
+                finally:
+                    with suppress(StorageError):  # a dead worker has nothing open
+                        await despite_cancellation(worker.call("close", key=key))
             finally:
-                with suppress(StorageError):  # a dead worker has nothing open
-                    await despite_cancellation(worker.call("close", key=key))
+                del worker.faults[key]
 
     @asynccontextmanager
     async def _ublk_device(self) -> AsyncIterator[int | None]:
@@ -151,67 +145,33 @@ class Devices:
                 await despite_cancellation(in_thread(ublk.delete_device, device))
 
     @asynccontextmanager
-    async def disk(self, layers: Layers, owner: int, holder: Holder) -> AsyncIterator[AttachedDisk]:
+    async def disk(self, disk: Disk, owner: int, holder: Holder) -> AsyncIterator[AttachedDisk]:
         """A private, writable disk for user `owner`. Its new layers outlive the block, in `holder`."""
         writable = f"{secrets.token_hex(12)}-0"
         holder.add_name(writable)
         async with (
             self._ublk_device() as device,
-            self._exported(layers, self._store.local_path(writable), owner, device) as export,
+            self.exported(disk.layers, disk.size, self._store.local_path(writable), owner, device) as export,
         ):
             yield AttachedDisk(export, writable, self._store, holder)
 
-    @asynccontextmanager
-    async def view(self, layers: Layers, *, flat: bool) -> AsyncIterator[Export]:
-        """One read-only file for all who ask for these layers, so that they share its pages.
+    async def prefetch(self, snapshot: Snapshot) -> None:
+        """Begin to fetch the chunks that its start is known to touch."""
+        remote = [blob for blob in snapshot.blobs() if not self._store.locate(blob).path]
+        if wanted := [
+            (blob, snapshot.prefetch[blob.name]) for blob in remote if blob.name in snapshot.prefetch
+        ]:
+            await self._workers.call("prefetch", wanted=wanted)
 
-        A `flat` one is unpacked into a plain file, and is kept for a while after its last use.
-        """
-        view = self._views.pop(layers, None)
-        if view is None or view.broken:
-            view = _View(sum(layer.size for layer in layers), flat)
-        self._views[layers] = view
-        view.users += 1
-        try:
-            async with view.opening:
-                if view.export is None:
-                    opening = self._unpacked(layers) if view.flat else self._served(layers)
-                    view.export = await view.undo.enter_async_context(opening)
-            yield view.export
-        finally:
-            view.users -= 1
-            if not view.users and not (view.flat and view.export):
-                await self._close_view(layers, view)
-            await self._evict_flat_views()
+    async def peek(self, layers: Layers, offset: int, length: int) -> tuple[int, bytes]:
+        """The size of the device that the layers describe, and a few of its bytes."""
+        size, found = await self._workers.call(
+            "peek", layers=self._locations(layers), offset=offset, length=length
+        )
+        return size, bytes.fromhex(found)
 
-    @asynccontextmanager
-    async def _served(self, layers: Layers) -> AsyncIterator[Export]:
-        with self._store.holder() as holder:
-            holder.add(layers)
-            async with self._exported(layers) as export:
-                yield export
-
-    @asynccontextmanager
-    async def _unpacked(self, layers: Layers) -> AsyncIterator[Export]:
-        path = self._flat_folder / secrets.token_hex(12)
-        try:
-            await self._workers.call("unpack", layers=self._locations(layers), target=path)
-            path.chmod(0o444)
-            yield Export(path)
-        finally:
-            await despite_cancellation(in_thread(path.unlink, missing_ok=True))
-
-    async def _close_view(self, layers: Layers, view: _View) -> None:
-        if self._views.get(layers) is view:
-            del self._views[layers]
-        await view.undo.aclose()
-
-    async def _evict_flat_views(self) -> None:
-        while True:
-            idle = [(layers, view) for layers, view in self._views.items() if not view.users]
-            if len(idle) < 2 or sum(view.size for _, view in idle) <= _IDLE_FLAT_LIMIT:
-                return
-            await self._close_view(*idle[0])
+    async def unpack(self, layers: Layers, target: Path) -> None:
+        await self._workers.call("unpack", layers=self._locations(layers), target=target)
 
     async def merge(self, layers: Layers, holder: Holder) -> Blob:
         """One durable layer with the same content as `layers`."""

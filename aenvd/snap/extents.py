@@ -8,6 +8,10 @@ from aenvd.snap.lsmt import Mapping
 
 
 class Source(Protocol):
+    @property
+    def may_stall(self) -> bool:
+        """Whether it is far away. If so, it never changes and can be read after it is closed."""
+
     def read(self, position: int, length: int) -> bytes:
         """Exactly `length` bytes, or an error."""
 

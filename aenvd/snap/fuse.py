@@ -10,7 +10,8 @@ import os
 import stat
 import struct
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -48,7 +49,7 @@ _PUNCH_HOLE, _ZERO_RANGE = 0x02, 0x10
 _INVALIDATE_INODE, _INVALIDATE_ENTRY = 2, 3
 _ROOT = 1
 _FOREVER = 1 << 31
-_THREADS = 4
+_SPARE_THREADS = 8
 
 
 class _Export(NamedTuple):
@@ -63,8 +64,8 @@ class FuseServer:
         self._fd = fd
         self._exports: dict[int, _Export] = {}
         self._numbers = itertools.count(_ROOT + 1)
-        for _ in range(_THREADS):
-            threading.Thread(target=self._serve, daemon=True).start()
+        self._waiting, self._counting = 1, threading.Lock()
+        threading.Thread(target=self._serve, daemon=True).start()
 
     def add(self, stack: Stack, owner: int = 0) -> int:
         """Returns the file's number, which is also its name, and is never used again."""
@@ -90,11 +91,30 @@ class FuseServer:
                 length = os.readv(self._fd, [buffer])
                 _, opcode, unique, node = _IN_HEADER.unpack_from(buffer)
                 if opcode not in _UNANSWERED:
-                    self._send(unique, *self._outcome(opcode, node, buffer[_IN_HEADER.size : length]))
+                    with self._busy():
+                        self._send(unique, *self._outcome(opcode, node, buffer[_IN_HEADER.size : length]))
             except OSError as error:
                 if error.errno in (errno.ENODEV, errno.ECONNABORTED):
                     return  # unmounted
                 log.warning("fuse connection error", error=str(error))
+            with self._counting:
+                if self._waiting > _SPARE_THREADS:
+                    self._waiting -= 1
+                    return
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        """One thread is always left waiting, so that reads from a stalled store hold up nobody else."""
+        with self._counting:
+            if self._waiting == 1:
+                threading.Thread(target=self._serve, daemon=True).start()
+            else:
+                self._waiting -= 1
+        try:
+            yield
+        finally:
+            with self._counting:
+                self._waiting += 1
 
     def _outcome(self, opcode: int, node: int, request: memoryview) -> tuple[int, bytes]:
         try:
@@ -104,7 +124,7 @@ class FuseServer:
         except OSError as error:
             return -(error.errno or errno.EIO), b""
         except StorageError as error:
-            log.error("disk request failed", error=str(error))
+            log.warning("disk request failed", error=str(error))
             return -errno.EIO, b""
 
     def _answer(self, opcode: int, node: int, request: memoryview) -> bytes:
@@ -140,7 +160,7 @@ class FuseServer:
             case _Op.INIT:
                 _, _, readahead, offered = struct.unpack_from("<IIII", request)
                 flags = offered & (_ASYNC_READ | _BIG_WRITES | _MAX_PAGES)
-                return struct.pack("<IIIIHHIIH34x", 7, 31, readahead, flags, 64, 48, MIB, 1, MIB // 4096)
+                return struct.pack("<IIIIHHIIH34x", 7, 31, readahead, flags, 4096, 3072, MIB, 1, MIB // 4096)
         raise OSError(errno.ENOSYS, "not a request that a disk needs")
 
     def _attributes(self, node: int) -> bytes:

@@ -13,6 +13,7 @@ from aenvd.snap import lsmt
 from aenvd.snap.extents import Extent, ExtentMap, Source
 
 _PAGE = 4096
+_MOST_EXTENTS = 1 << 26
 _ZERO_PAGE = bytes(_PAGE)
 
 
@@ -29,6 +30,8 @@ class File(Source, Protocol):
 
 
 class LocalFile:
+    may_stall = False
+
     def __init__(self, path: Path, flags: int = os.O_RDONLY) -> None:
         self.name = path.name
         self.fd = os.open(path, flags, 0o600)
@@ -53,6 +56,8 @@ def lay_over(extents: ExtentMap, layer: File) -> int:
         if layer.size < 2 * lsmt.HEADER_SIZE:
             raise StorageError("it is too short")
         trailer = lsmt.decode_trailer(layer.read(layer.size - lsmt.HEADER_SIZE, lsmt.HEADER_SIZE), layer.size)
+        if trailer.index_entries > _MOST_EXTENTS:
+            raise StorageError(f"it has more than {_MOST_EXTENTS} extents")
         index = layer.read(trailer.index_position, trailer.index_entries * lsmt.ENTRY_SIZE)
         for offset, length, position in lsmt.decode_index(index, trailer):
             extents.put(Extent(offset, offset + length, layer, position))
@@ -79,7 +84,7 @@ def _pieces(extents: Iterable[Extent]) -> Iterator[Extent]:
 
 
 class LayerWriter:
-    """Takes ranges in rising order, and stores pages of zeros as extents with no data."""
+    """A later range covers an earlier one. Pages of zeros are stored as extents with no data."""
 
     def __init__(self, fd: int, virtual_size: int) -> None:
         self._fd = fd

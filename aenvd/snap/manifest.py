@@ -24,6 +24,8 @@ class Blob:
     name: str
     size: int
     chunks: str | None = None  # the digest of its list of chunk hashes
+    foreign: bool = False  # another tool made it, so it may be compressed, or inside a tar
+    registry: str | None = None  # `host/path@digest`, if it is there and not in the repository
 
     @property
     def is_local(self) -> bool:
@@ -34,9 +36,18 @@ Layers = tuple[Blob, ...]  # lowest first
 
 
 @frozen
+class Mount:
+    path: str
+    read_only: bool = True
+    sub_path: str = ""
+
+
+@frozen
 class Disk:
     layers: Layers
-    size: int
+    size: int  # a boot grows the filesystem to this
+    inherited: int = 1  # how many of the lowest layers are a template's, and so are never merged
+    mount: Mount | None = None  # for all but the root
 
 
 @frozen
@@ -78,6 +89,14 @@ class Defaults:
 
 
 @frozen
+class Startup:
+    """What runs once after a template boots, before its memory is saved."""
+
+    argv: tuple[str, ...] = ()
+    ready: str | None = None  # a shell command that succeeds once it has started
+
+
+@frozen
 class Snapshot:
     disks: tuple[Disk, ...]  # the root filesystem first
     vcpus: int | None = None  # a disk that names no size gets the node's default
@@ -86,6 +105,13 @@ class Snapshot:
     # Whether the disks are whole without the memory. If not, recent writes may be in the memory alone.
     clean: bool = False
     defaults: Defaults = Factory(Defaults)
+    # Straight from an image, so it lacks the files that a container runtime would add.
+    raw: bool = False
+    entrypoint: tuple[str, ...] = ()  # the image's, with its CMD
+    runs_init: bool = False  # the disk's own init is PID 1
+    startup: Startup | None = None
+    # By blob, the chunks that a start touches.
+    prefetch: Mapping[str, tuple[int, ...]] = Factory(dict)
     id: str = Factory(new_id)
     parent: str | None = None
     created_at: datetime = Factory(now)

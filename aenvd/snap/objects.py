@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
+from aenvd.errors import DataLost, SetupError
 from aenvd.files import flush, locked, opened, replacing, storage_errors, write_at
 
 
@@ -30,6 +31,11 @@ class ObjectStore(Protocol):
 
     def get(self, key: str) -> Stored | None: ...
 
+    def read(self, key: str, start: int, length: int) -> bytes:
+        """Raises DataLost if there is no such object."""
+
+    def get_file(self, key: str, target: Path) -> None: ...
+
     def exists(self, key: str) -> bool: ...
 
     def put(self, key: str, content: bytes) -> None: ...
@@ -47,14 +53,23 @@ class ObjectStore(Protocol):
     def local_path(self, key: str) -> Path | None:
         """Where the object can be opened in place, if anywhere."""
 
+    def check(self) -> None:
+        """Raises SetupError unless the store keeps these promises."""
+
 
 class DirectoryStore:
     """The `posix_fs` backend. Nodes can share it on any filesystem with working locks."""
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        with storage_errors(f"create the repository at {root}"):
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+    def check(self) -> None:
+        try:
+            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with locked(self._root / ".swaps"):
+                pass
+        except OSError as error:
+            raise SetupError(f"cannot use the repository at {self._root}: {error.strerror}") from None
 
     def local_path(self, key: str) -> Path:
         return self._root / key
@@ -66,6 +81,16 @@ class DirectoryStore:
             except FileNotFoundError:
                 return None
         return Stored(content, hashlib.sha256(content).hexdigest())
+
+    def read(self, key: str, start: int, length: int) -> bytes:
+        if not self.exists(key):
+            raise DataLost(f"{key} is not in the repository")
+        with storage_errors(f"read {key} from the repository"), opened(self.local_path(key)) as fd:
+            return os.pread(fd, length, start)
+
+    def get_file(self, key: str, target: Path) -> None:
+        with storage_errors(f"read {key} from the repository"):
+            _link_or_copy(self.local_path(key), target)
 
     def exists(self, key: str) -> bool:
         with storage_errors(f"look for {key} in the repository"):

@@ -17,9 +17,11 @@ class Stack:
     at any depth.
     """
 
-    def __init__(self, layers: Sequence[File], writable: Path | None = None) -> None:
+    def __init__(self, layers: Sequence[File], writable: Path | None = None, size: int = 0) -> None:
+        """With a `size` larger than the layers describe, the rest reads as zeros."""
         self._layers = list(layers)
-        self._sealed, self.size = merge_indexes(layers)
+        self._sealed, described = merge_indexes(layers)
+        self.size = max(size, described)
         self._top = WritableLayer(writable, self.size) if writable else None
         self._lock = threading.Lock()
         self._closed = False
@@ -53,7 +55,9 @@ class Stack:
                     for tile in self._top.extents.cover(offset, offset + length)
                     for piece in ([tile] if tile.source else self._sealed.cover(tile.start, tile.end))
                 ]
-            return b"".join([tile.read() for tile in tiles])
+            near = [None if tile.source and tile.source.may_stall else tile.read() for tile in tiles]
+        # Outside the lock, so that a slow store holds up only the reads that need it.
+        return b"".join([data or tile.read() for data, tile in zip(near, tiles, strict=True)])
 
     def write(self, offset: int, data: bytes | memoryview) -> None:
         with self._lock:

@@ -16,9 +16,10 @@ from aenvd.snap.blobs import Blobs, Hashed, blob_key, hash_file
 from aenvd.snap.catalog import Catalog, Derived
 from aenvd.snap.collector import Collector
 from aenvd.snap.manifest import DIGEST_PREFIX, Blob, Snapshot
-from aenvd.snap.objects import ObjectStore
+from aenvd.snap.sources import Location, Sources
+from aenvd.snap.uploads import Uploads
 from aenvd.snap.writable import LOG_SUFFIX, log_path
-from aenvd.tasks import in_thread
+from aenvd.tasks import in_abandoned_thread, in_thread
 
 _RETRY_SECONDS = 30
 
@@ -56,13 +57,18 @@ class Holder:
         self._names -= dropped
         self._store.release(dropped)
 
+    def local_names(self) -> list[str]:
+        return [name for name in self._names if not name.startswith(DIGEST_PREFIX)]
+
     def keep_only(self, blobs: Iterable[Blob]) -> None:
         self.drop(self._names - {blob.name for blob in blobs})
 
 
 class Store:
-    def __init__(self, folder: Path, objects: ObjectStore, node: str) -> None:
+    def __init__(self, folder: Path, sources: Sources, node: str) -> None:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        objects = sources.objects
+        self.sources, self.uploads = sources, Uploads(objects)
         self.holds: Counter[str] = Counter()
         self.catalog = Catalog(objects)
         self._folder = folder
@@ -70,6 +76,7 @@ class Store:
         self._blobs = Blobs(objects, node)
         self._collector = Collector(objects, node)
         self._hashed: dict[str, Hashed] = {}
+        self._copies: dict[str, Path] = {}
         self._present: set[str] = set()  # pinned, and known to be in the repository
         self._unpinning: dict[str, trio.Event] = {}
         self._unheld: set[str] = set()
@@ -83,14 +90,18 @@ class Store:
     def local_path(self, name: str) -> Path:
         return self._folder / name
 
-    def path(self, blob: Blob) -> Path:
-        path = self.local_path(blob.name) if blob.is_local else self._objects.local_path(blob_key(blob.name))
-        assert path is not None
-        return path
+    def add_copy(self, blob: Blob, path: Path) -> None:
+        """`path` has the same bytes, and saves fetching them."""
+        self._copies[blob.name] = path
+
+    def locate(self, blob: Blob) -> Location:
+        if blob.is_local:
+            return Location(blob, self.local_path(blob.name))
+        in_place = None if blob.registry else self._objects.local_path(blob_key(blob.name))
+        return Location(blob, in_place or self._copies.get(blob.name))
 
     async def read(self, blob: Blob) -> bytes:
-        with storage_errors(f"read {blob.name}"):
-            return await in_thread(self.path(blob).read_bytes)
+        return await in_abandoned_thread(self.sources.read, self.locate(blob))
 
     async def local_blob(self, name: str) -> Blob:
         with storage_errors(f"read {name}"):
@@ -99,11 +110,12 @@ class Store:
     async def flush(self, blobs: Iterable[Blob]) -> None:
         """Make the local ones survive a power loss."""
         with storage_errors("flush layers"):
-            for path in [*(self.path(blob) for blob in blobs if blob.is_local), self._folder]:
+            for path in [*(self.local_path(blob.name) for blob in blobs if blob.is_local), self._folder]:
                 await in_thread(flush, path)
 
     async def pin(self, blobs: Iterable[Blob], holder: Holder) -> bool:
         """Hold blobs from the repository. False if some are not there."""
+        blobs = list(blobs)
         names = {blob.name for blob in blobs if not blob.is_local}
         for name in names:
             holder.add_name(name)
@@ -112,6 +124,7 @@ class Store:
                 await self._unpinning[name].wait()
         if unsure := names - self._present:
             self._present |= await in_thread(self._blobs.pin, unsure)
+            self._present |= {blob.name for blob in blobs if blob.registry}
         return names <= self._present
 
     async def publish_file(self, path: Path, holder: Holder, hashed: Hashed | None = None) -> Blob:
@@ -127,25 +140,39 @@ class Store:
         for blob in snapshot.blobs():
             if blob.is_local:
                 if blob.name not in self._hashed:
-                    self._hashed[blob.name] = await in_thread(hash_file, self.path(blob))
-                published[blob] = await self.publish_file(self.path(blob), holder, self._hashed[blob.name])
+                    self._hashed[blob.name] = await in_thread(hash_file, self.local_path(blob.name))
+                published[blob] = await self.publish_file(
+                    self.local_path(blob.name), holder, self._hashed[blob.name]
+                )
         return snapshot.with_blobs(published)
 
+    async def recall(self, key: str, holder: Holder) -> Derived | None:
+        """What the repository has under `key`, held, if it is still whole."""
+        known = await in_thread(self.catalog.recall, key)
+        return known if known and await self.pin(known.snapshot.blobs(), holder) else None
+
+    async def remember(self, key: str, derived: Derived) -> None:
+        """In place of whatever is under `key`. The snapshot must be published, and held."""
+        known = await in_thread(self.catalog.recall, key)
+        await in_thread(self.catalog.remember, key, derived, replacing=known.snapshot if known else None)
+
     async def derive(
-        self, key: str, holder: Holder, make: Callable[[], Awaitable[Snapshot]], owner: Blob | None = None
+        self, key: str, holder: Holder, make: Callable[[], Awaitable[Snapshot]], owner: str | None = None
     ) -> Snapshot:
         """The snapshot that the repository has under `key`, made now if it has none.
 
-        If several nodes make one at once, all adopt the first. It is kept as long as the layer `owner`,
-        which defaults to its own top one.
+        If several nodes make one at once, all adopt the first. It is kept as long as `owner`, which
+        defaults to its own top layer.
         """
         async with self._deriving.setdefault(key, trio.Lock()):
             known = await in_thread(self.catalog.recall, key)
-            if known and await self.pin(known.blobs(), holder):
-                return known
+            if known and await self.pin(known.snapshot.blobs(), holder):
+                return known.snapshot
             made = await self.publish(await make(), holder)
-            derived = Derived(made, (owner or made.disks[0].layers[-1]).name)
-            winner = await in_thread(self.catalog.remember, key, derived, replacing=known)
+            derived = Derived(made, owner or made.disks[0].layers[-1].name)
+            winner = await in_thread(
+                self.catalog.remember, key, derived, replacing=known.snapshot if known else None
+            )
             return winner if await self.pin(winner.blobs(), holder) else made
 
     def release(self, names: Iterable[str]) -> None:
@@ -163,6 +190,11 @@ class Store:
         self._unheld |= (files | pinned) - self.holds.keys()
         self._present |= pinned & self.holds.keys()
         await self.sweep()
+
+    async def free_space(self) -> None:
+        """After a deletion: let go of what this node no longer needs, and collect soon."""
+        await self.sweep()
+        self._collection_wanted.set()
 
     async def sweep(self) -> None:
         async with self._sweeping:
@@ -202,9 +234,6 @@ class Store:
                 await trio.sleep(_RETRY_SECONDS)
                 self._released.set()
 
-    def request_collection(self) -> None:
-        self._collection_wanted.set()
-
     async def keep_collecting(self, interval: float) -> None:
         """Collect the repository's garbage on request, and every `interval` seconds."""
         while True:
@@ -213,7 +242,7 @@ class Store:
             self._collection_wanted = trio.Event()
             began = trio.current_time()
             try:
-                if deleted := await trio.to_thread.run_sync(self._collector.run, abandon_on_cancel=True):
+                if deleted := await in_abandoned_thread(self._collector.run):
                     log.info("garbage collected", blobs=deleted)
             except StorageError as error:
                 log.warning("garbage collection failed", error=str(error))

@@ -160,6 +160,6 @@ class UblkServer:
             elif kind != _FLUSH:
                 return -errno.EOPNOTSUPP
         except (OSError, StorageError) as error:
-            log.error("disk request failed", device=self._device, error=str(error))
+            log.warning("disk request failed", device=self._device, error=str(error))
             return -(getattr(error, "errno", None) or errno.EIO)
         return length

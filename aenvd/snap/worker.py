@@ -9,40 +9,57 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from aenvd.errors import DiskFull, StorageError
+from aenvd import formats
+from aenvd.config import Config
+from aenvd.errors import AenvError, DiskFull
 from aenvd.files import storage_errors
 from aenvd.log import configure_logs, log
 from aenvd.snap import ublk
+from aenvd.snap.blobs import CHUNK_SIZE
 from aenvd.snap.fuse import FuseServer
-from aenvd.snap.layer import File, LocalFile, merge_layers, unpack_layers
+from aenvd.snap.layer import File, merge_layers, unpack_layers
+from aenvd.snap.manifest import Blob
+from aenvd.snap.remote import Reader
+from aenvd.snap.sources import BRIEF_PATIENCE, Location, Sources
 from aenvd.snap.stack import Stack
+
+Send = Callable[[dict[str, Any]], None]
+
+
+class _Open(NamedTuple):
+    stack: Stack
+    reader: Reader
+    undo: ExitStack
 
 
 class Worker:
-    """Each public method is a call that the daemon can make."""
+    """Each public method is a call that the daemon can make. Layers come as Locations, in JSON's terms."""
 
-    def __init__(self, fuse_fd: int) -> None:
-        self._fuse = FuseServer(fuse_fd)
-        self._stacks: dict[str, Stack] = {}
-        self._undo: dict[str, ExitStack] = {}
+    def __init__(self, config: Config, fuse_fd: int, send: Send) -> None:
+        self._fuse, self._sources, self._send = FuseServer(fuse_fd), Sources(config), send
+        self._stall_limit = config.image.cache.remote_blocks.stall_limit_secs
+        self._open: dict[str, _Open] = {}
         self._devices: set[int] = set()
 
-    def _open_files(self, paths: list[str], undo: ExitStack) -> list[File]:
-        return [undo.enter_context(closing(LocalFile(Path(path)))) for path in paths]
+    def _open_files(self, layers: list[Any], undo: ExitStack, reader: Reader | None = None) -> list[File]:
+        locations = [formats.from_plain(Location, layer) for layer in layers]
+        return self._sources.open_layers(locations, reader or Reader(BRIEF_PATIENCE), undo)
 
     def ping(self) -> None:
         pass
 
     def open(
-        self, key: str, layers: list[str], writable: str | None, owner: int, device: int | None
+        self, key: str, layers: list[Any], size: int, writable: str | None, owner: int, device: int | None
     ) -> int | None:
         """Export a stack through ublk `device`, or else as the FUSE file whose number is returned."""
+        reader = Reader(BRIEF_PATIENCE)
         with ExitStack() as undo:
-            stack = Stack(self._open_files(layers, undo), Path(writable) if writable else None)
+            stack = Stack(self._open_files(layers, undo, reader), Path(writable) if writable else None, size)
             undo.pop_all()
             undo.callback(stack.close)
             if device is None:
@@ -53,33 +70,53 @@ class Worker:
                 undo.callback(ublk.UblkServer(device, stack).stop)
                 self._devices.add(device)
                 undo.callback(self._devices.discard, device)
-            self._stacks[key], self._undo[key] = stack, undo.pop_all()
+            reader.serve_guest(self._stall_limit, lambda why: self._send({"broken": key, "why": why}))
+            self._open[key] = _Open(stack, reader, undo.pop_all())
         return node
 
+    def abandon_reads(self, key: str) -> None:
+        self._open[key].reader.abandon()
+
     def close(self, key: str) -> None:
-        del self._stacks[key]
-        self._undo.pop(key).close()
+        self.abandon_reads(key)
+        self._open.pop(key).undo.close()
+
+    def touched(self, key: str) -> dict[str, list[int]]:
+        return {name: sorted(chunks.copy()) for name, chunks in self._open[key].reader.touched.copy().items()}
+
+    def prefetch(self, wanted: list[tuple[Any, list[int]]]) -> None:
+        """Returns at once. More than half the cache would only push its own beginning out."""
+        budget = self._sources.cache.limit // 2 // CHUNK_SIZE
+        for blob, chunks in wanted:
+            self._sources.remote(formats.from_plain(Blob, blob), Reader(0)).prefetch(chunks[:budget])
+            budget = max(budget - len(chunks), 0)
 
     def seal(self, key: str, next_writable: str) -> bool:
-        return self._stacks[key].seal(Path(next_writable))
+        return self._open[key].stack.seal(Path(next_writable))
 
-    def replace(self, key: str, start: int, end: int, merged: str) -> None:
+    def replace(self, key: str, start: int, end: int, merged: Any) -> None:
         with ExitStack() as undo:
-            self._stacks[key].replace(start, end, *self._open_files([merged], undo))
+            self._open[key].stack.replace(start, end, *self._open_files([merged], undo))
             undo.pop_all()
 
-    def merge(self, layers: list[str], target: str) -> None:
+    def merge(self, layers: list[Any], target: str) -> None:
         with ExitStack() as undo:
             merge_layers(self._open_files(layers, undo), Path(target))
 
-    def unpack(self, layers: list[str], target: str) -> None:
+    def unpack(self, layers: list[Any], target: str) -> None:
         with ExitStack() as undo:
             unpack_layers(self._open_files(layers, undo), Path(target))
+
+    def peek(self, layers: list[Any], offset: int, length: int) -> tuple[int, str]:
+        """The size of the stack's device, and a few of its bytes in hex."""
+        with ExitStack() as undo:
+            stack = Stack(self._open_files(layers, undo))
+            return stack.size, stack.read(offset, length).hex()
 
     def _abandon(self) -> None:
         """If the daemon was killed, nobody else will delete its ublk devices until it is back."""
         devices = list(self._devices)
-        for key in list(self._undo):
+        for key in list(self._open):
             with suppress(OSError, KeyError):
                 self.close(key)
         for device in devices:
@@ -87,32 +124,36 @@ class Worker:
                 ublk.delete_device(device)
 
 
-def _answer(worker: Worker, request: dict[str, Any], control: socket.socket, sending: threading.Lock) -> None:
+def _answer(worker: Worker, request: dict[str, Any], send: Send) -> None:
     reply: dict[str, Any] = {"id": request["id"]}
     try:
         with storage_errors(f"{request['call']} a stack of layers"):
             reply["result"] = getattr(worker, request["call"])(**request["arguments"])
     except Exception as error:
-        if not isinstance(error, StorageError):
+        if not isinstance(error, AenvError):
             log.exception("block worker call failed", call=request["call"])
         reply |= {"error": str(error), "disk_full": isinstance(error, DiskFull)}
-    with sending, suppress(OSError):
-        control.sendall(json.dumps(reply).encode() + b"\n")
+    send(reply)
 
 
 def main() -> None:
     # A signal meant for the whole service must not take the disks away while sandboxes are being paused.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    options = json.loads(sys.argv[1])
-    configure_logs(options["log_format"], options["log_level"])
-    control, sending = socket.socket(fileno=options["control"]), threading.Lock()
-    worker = Worker(options["fuse"])
+    fuse_fd, control_fd = map(int, sys.argv[1:])
+    # Not among the arguments, which every user of the host can read.
+    config = formats.from_plain(Config, json.loads(os.environ.pop("AENVD_WORKER_CONFIG")))
+    configure_logs(config.log.format, config.log.level)
+    control, sending = socket.socket(fileno=control_fd), threading.Lock()
+
+    def send(message: dict[str, Any]) -> None:
+        with sending, suppress(OSError):
+            control.sendall(json.dumps(message).encode() + b"\n")
+
+    worker = Worker(config, fuse_fd, send)
     with suppress(OSError):
         for line in control.makefile("rb"):
-            threading.Thread(
-                target=_answer, args=(worker, json.loads(line), control, sending), daemon=True
-            ).start()
+            threading.Thread(target=_answer, args=(worker, json.loads(line), send), daemon=True).start()
     worker._abandon()
     os._exit(0)
 

@@ -6,14 +6,15 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import trio
 
-from aenvd import linux
+from aenvd import formats, linux
+from aenvd.config import Config
 from aenvd.errors import DiskFull, StorageError
 from aenvd.files import opened, storage_errors
 from aenvd.log import log
@@ -25,12 +26,29 @@ _PING_INTERVAL = 5
 _STALL_LIMIT = 60
 
 
+class Fault:
+    """Why an export can no longer be served, once that is so."""
+
+    def __init__(self) -> None:
+        self.why = ""
+        self._happened = trio.Event()
+
+    def set(self, why: str) -> None:
+        self.why = self.why or why
+        self._happened.set()
+
+    async def raise_when_set(self) -> None:
+        await self._happened.wait()
+        raise StorageError(self.why)
+
+
 class WorkerProcess:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.leases = 0
         self.stopped = trio.Event()
         self.retired = trio.Event()
+        self.faults: dict[str, Fault] = {}  # by the key of an export
         self._ids = itertools.count()
         self._waiting: dict[int, trio.MemorySendChannel[dict[str, Any]]] = {}
         self._sending = trio.Lock()
@@ -41,7 +59,7 @@ class WorkerProcess:
         """Raises StorageError. A worker that stalls is killed, so this always returns."""
         id = next(self._ids)
         self._waiting[id], reply_channel = trio.open_memory_channel[dict[str, Any]](1)
-        request = json.dumps({"id": id, "call": name, "arguments": arguments}, default=str).encode()
+        request = formats.to_json({"id": id, "call": name, "arguments": arguments}).encode()
         try:
             with trio.CancelScope(shield=True):
                 async with self._sending:
@@ -55,10 +73,10 @@ class WorkerProcess:
             raise (DiskFull if reply["disk_full"] else StorageError)(reply["error"])
         return reply["result"]
 
-    async def run(self, options: Mapping[str, object]) -> None:
+    async def run(self, config: Config) -> None:
         """Until the worker is retired or fails, or this is cancelled. Afterwards its mount is gone."""
         try:
-            async with self._process(options), background() as tasks:
+            async with self._process(config), background() as tasks:
                 tasks.start_soon(self._receive_replies, tasks.cancel_scope)
                 tasks.start_soon(self._watch_for_stall, tasks.cancel_scope)
                 await self.retired.wait()
@@ -66,24 +84,27 @@ class WorkerProcess:
             log.error("block worker failed", error=str(error))
         finally:
             self.stopped.set()
+            for fault in self.faults.values():
+                fault.set("the block worker that served this sandbox stopped")
             self._theirs.close()
             self._control.socket.close()
             for channel in self._waiting.values():
                 channel.close()
 
     @asynccontextmanager
-    async def _process(self, options: Mapping[str, object]) -> AsyncIterator[None]:
+    async def _process(self, config: Config) -> AsyncIterator[None]:
         try:
             with storage_errors("start a block worker"), opened(FUSE_DEVICE, os.O_RDWR) as fuse, self._theirs:
                 self.folder.mkdir()
                 settings = f"fd={fuse},rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions"
                 linux.mount("aenvd", self.folder, "fuse", linux.MS_NOSUID | linux.MS_NODEV, settings)
-                fds = {"fuse": fuse, "control": self._theirs.fileno()}
+                fds = [fuse, self._theirs.fileno()]
                 process = await trio.lowlevel.open_process(
-                    [sys.executable, "-P", "-m", "aenvd.snap.worker", json.dumps({**options, **fds})],
+                    [sys.executable, "-P", "-m", "aenvd.snap.worker", *map(str, fds)],
+                    env={**os.environ, "AENVD_WORKER_CONFIG": formats.to_json(config)},
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
-                    pass_fds=list(fds.values()),
+                    pass_fds=fds,
                     start_new_session=True,
                 )
             try:
@@ -102,7 +123,9 @@ class WorkerProcess:
         with suppress(trio.BrokenResourceError):
             async for line in Lines(self._control):
                 reply = json.loads(line)
-                if channel := self._waiting.get(reply["id"]):
+                if fault := self.faults.get(reply.get("broken")):
+                    fault.set(reply["why"])
+                elif channel := self._waiting.get(reply.get("id")):
                     channel.send_nowait(reply)
         log.error("block worker exited")
         lifetime.cancel()
@@ -120,17 +143,16 @@ class WorkerProcess:
 class Workers:
     """Lends workers, each to a bounded number of users. One is kept ready; the rest go when idle."""
 
-    def __init__(
-        self, nursery: trio.Nursery, folder: Path, capacity: int, options: Mapping[str, object]
-    ) -> None:
-        self._nursery, self._folder, self._capacity, self._options = nursery, folder, capacity, options
+    def __init__(self, nursery: trio.Nursery, folder: Path, config: Config) -> None:
+        self._nursery, self._folder, self._config = nursery, folder, config
+        self._capacity = config.block.disks_per_worker
         self._numbers = itertools.count()
         self._workers: list[WorkerProcess] = []
         self._start_worker()
 
     def _start_worker(self) -> WorkerProcess:
         worker = WorkerProcess(self._folder / f"worker-{next(self._numbers)}")
-        self._nursery.start_soon(worker.run, self._options)
+        self._nursery.start_soon(worker.run, self._config)
         self._workers.append(worker)
         return worker
 

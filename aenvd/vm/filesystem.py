@@ -8,7 +8,7 @@ from typing import NamedTuple
 from attrs import frozen
 
 from aenvd.errors import GuestError
-from aenvd.vm.link import Call, Link, patience
+from aenvd.vm.link import Call, GuestOsError, Link, patience
 from aenvd.vm.wire import CHUNK_SIZE, Fields, Request, encode_fields
 
 _TO_THE_END = (1 << 64) - 1
@@ -113,6 +113,28 @@ class Filesystem:
     async def rename(self, source: str, destination: str, owner: Owner) -> Entry:
         subject = f"cannot move {source} to {destination}"
         return Entry.read(await self._link.ask(Request.RENAME, source, destination, owner, subject=subject))
+
+    async def describe(self, path: str, owner: Owner, mode: int, modified: int) -> None:
+        await self._link.ask(Request.DESCRIBE, path, owner, mode, modified, subject=path)
+
+    async def symlink(self, path: str, target: str, owner: Owner) -> None:
+        await self._link.ask(Request.SYMLINK, path, target, owner, subject=path)
+
+    async def mount(self, source: str, target: str, kind: str, options: str = "", flags: int = 0) -> None:
+        await self._link.ask(
+            Request.MOUNT, source, target, kind, options, flags, subject=f"cannot mount {target}"
+        )
+
+    async def usage(self, path: str) -> tuple[int, int]:
+        """The size of the filesystem that holds `path`, and how much of it is free."""
+        reply = await self._link.ask(Request.USAGE, path, subject=path)
+        return reply.number(), reply.number()
+
+    async def find(self, path: str) -> Entry | None:
+        try:
+            return await self.stat(path)
+        except GuestOsError:
+            return None
 
     async def remove(self, path: str) -> None:
         await self._link.ask(Request.REMOVE, path, subject=path)

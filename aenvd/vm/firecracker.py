@@ -138,14 +138,14 @@ class Firecracker:
         command += ["--", "--api-sock", _SOCKET, "--level", "Warning"]
         async with jail.running(command, confine=False), await _connect(jail.path(_SOCKET)) as stream:
             api = _Api(stream)
-            await (self._boot(api, spec) if isinstance(spec.start, Boot) else self._restore(api))
+            await (self._boot(api, spec, spec.start) if isinstance(spec.start, Boot) else self._restore(api))
             yield _FirecrackerMachine(api, jail, spec.memory_mib)
 
-    async def _boot(self, api: _Api, spec: VmSpec) -> None:
+    async def _boot(self, api: _Api, spec: VmSpec, boot: Boot) -> None:
         size = {"vcpu_count": spec.vcpus, "mem_size_mib": spec.memory_mib}
         await api.request("PUT", "/machine-config", track_dirty_pages=True, **size)
         no_keyboard = "i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
-        arguments = kernel_arguments("console=ttyS0", "reboot=k", "pci=off", no_keyboard)
+        arguments = kernel_arguments(boot, "console=ttyS0", "reboot=k", "pci=off", no_keyboard)
         await api.request(
             "PUT", "/boot-source", kernel_image_path="/kernel", initrd_path="/initrd", boot_args=arguments
         )

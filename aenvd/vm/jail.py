@@ -6,7 +6,7 @@ import shutil
 import signal
 import stat
 import subprocess
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
@@ -40,6 +40,8 @@ class Jail:
         # The layout that Firecracker's jailer expects under its base directory.
         self.root = folder / program.name / folder.name / "root"
         self.pid = 0
+        # Awaited once the VMM has been killed, to free it from whatever keeps it from exiting.
+        self.after_kill: list[Callable[[], Awaitable[None]]] = []
         self._launcher, self._network_fd = launcher, network_fd
         self._steps = ["net", str(network_fd)]
         self._console = b""
@@ -139,6 +141,8 @@ class Jail:
         finally:
             process.kill()
             with trio.CancelScope(shield=True):
+                for release in self.after_kill:
+                    await release()
                 await process.wait()
                 await process.stdin.aclose()
                 await process.stdout.aclose()

@@ -19,6 +19,7 @@ IS_X86 = platform.machine() == "x86_64"
 class Boot:
     kernel: Path
     initrd: Path
+    runs_init: bool = False
 
 
 @frozen
@@ -41,11 +42,11 @@ class VmSpec:
     start: Boot | Restore
 
 
-def kernel_arguments(*extra: str) -> str:
+def kernel_arguments(boot: Boot, *extra: str) -> str:
     # A panic or a reboot ends the VMM. Huge pages would turn a small write into 2 MiB of snapshot.
     common = "quiet panic=-1 transparent_hugepage=madvise raid=noautodetect"
     agent = f"{PUBLIC_NIC.guest} {PUBLIC_NIC.host} {LINK_NIC.guest} {AGENT_PORT}"
-    return " ".join([common, *extra, "--", agent])
+    return " ".join([common, *extra, "--", agent, *["init"] * boot.runs_init])
 
 
 class Machine(ABC):

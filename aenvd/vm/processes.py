@@ -10,7 +10,7 @@ from aenvd.errors import GuestError
 from aenvd.vm.link import Call, Link
 from aenvd.vm.wire import CHUNK_SIZE, Request
 
-_WITH_INPUT, _WITH_TERMINAL = 1, 2
+_WITH_INPUT, _WITH_TERMINAL, _ALONE = 1, 2, 4
 _FIRST_UNDELIVERED = (1 << 64) - 1
 
 
@@ -30,6 +30,7 @@ class Command:
     with_input: bool = False
     terminal: TerminalSize | None = None
     lifetime_ms: int = 0  # of the guest's running time, after which it is killed; 0 for no limit
+    alone: bool = False  # when it exits, every other process in the guest is killed
     label: bytes = b""  # kept for `listed`
 
 
@@ -77,6 +78,7 @@ class Processes:
     async def spawn(self, command: Command) -> AsyncIterator[Attachment]:
         """The process runs on when the block ends."""
         flags = _WITH_INPUT * command.with_input | _WITH_TERMINAL * (command.terminal is not None)
+        flags |= _ALONE * command.alone
         environment = [f"{name}={value}" for name, value in command.environment.items()]
         program = (command.label, list(command.argv), environment, command.directory)
         account = (command.uid, command.gid, list(command.groups))

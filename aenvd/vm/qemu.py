@@ -172,7 +172,7 @@ class Qemu:
             ]
         return options
 
-    async def _boot_options(self) -> list[tuple[str, str]]:
+    async def _boot_options(self, boot: Boot) -> list[tuple[str, str]]:
         arguments = ["console=ttyS0", "reboot=t"] if IS_X86 else ["console=ttyAMA0"]
         if IS_X86 and not self.accelerated:
             khz = int((await trio.run_process([self.tsc_rate], capture_stdout=True)).stdout)
@@ -180,7 +180,11 @@ class Qemu:
             if int(self.version.partition(".")[0]) < 8:
                 # With that QEMU's cmpxchg16b the kernel's slab allocator crashes now and then.
                 arguments.append("clearcpuid=cx16")
-        return [("-kernel", "/kernel"), ("-initrd", "/initrd"), ("-append", kernel_arguments(*arguments))]
+        return [
+            ("-kernel", "/kernel"),
+            ("-initrd", "/initrd"),
+            ("-append", kernel_arguments(boot, *arguments)),
+        ]
 
     @asynccontextmanager
     async def run(self, spec: VmSpec, jail: Jail) -> AsyncIterator[Machine]:
@@ -196,7 +200,7 @@ class Qemu:
                 ("-mon", "chardev=qmp,mode=control"),
             ]
             if isinstance(spec.start, Boot):
-                options += await self._boot_options()
+                options += await self._boot_options(spec.start)
             else:
                 options.append(("-incoming", f"fd:{their_state.fileno()}"))
             command = [str(self.program), "-nodefaults", "-no-user-config", "-no-reboot"]

@@ -41,6 +41,9 @@ class Request(IntEnum):
     SYNC = auto()
     USAGE = auto()
     DIAL = auto()
+    DESCRIBE = auto()
+    SYMLINK = auto()
+    MOUNT = auto()
     UPLOAD_CHUNK = 128
     UPLOAD_END = auto()
 

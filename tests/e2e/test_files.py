@@ -17,7 +17,7 @@ from e2b import (
 
 from tests.support import leaks
 from tests.support.daemon import PATIENCE, eventually
-from tests.support.guests import sh
+from tests.support.guests import assert_discards, sh
 
 RAW = {"Content-Type": "application/octet-stream"}
 
@@ -156,3 +156,7 @@ def test_a_streamed_watch(box):
         "note",
         "/home/user/note",
     )
+
+
+def test_deleting_a_file_discards_its_blocks(daemon, box):
+    assert_discards(daemon, box)

@@ -56,6 +56,7 @@ class Daemon:
             "firecracker.binary_path": str(FIRECRACKER / "firecracker"),
             "envd.init_timeout_secs": PATIENCE,
             "log.format": "json",
+            "image.registry.docker_config": "$AENV_HOME/docker",
             **({"machine.vcpu_count": 1, "machine.mem_size_mib": 256} if IN_LAB else {}),
             **(settings or {}),
         }
@@ -150,6 +151,9 @@ class Daemon:
         while snapshots := self.api.get("/snapshots").json():
             for snapshot in snapshots:
                 assert self.api.delete(f"/templates/{snapshot['snapshotID'].partition(':')[0]}").is_success
+        for template in self.api.get("/templates").json():
+            if template["names"] != ["base"]:
+                assert self.api.delete(f"/templates/{template['templateID']}").is_success
 
     def assert_nothing_leaked(self):
         give_up = time.monotonic() + PATIENCE / 2

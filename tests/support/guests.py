@@ -1,6 +1,6 @@
 """Things that tests do inside a sandbox."""
 
-from tests.support.daemon import PATIENCE, eventually
+from tests.support.daemon import PATIENCE, eventually, stored_bytes
 
 # The count lives only in the shell's memory, so it carries on only if the process does.
 _COUNTER = "n=0; while :; do n=$((n + 1)); echo $n >> /dev/shm/count; sleep 0.2; done"
@@ -38,3 +38,13 @@ def write_random(sandbox, path, mib):
     """In place. Returns the file's checksum."""
     fill = f"dd if=/dev/urandom of={path} bs=1M count={mib} conv=notrunc status=none"
     return sh(sandbox, f"{fill} && cksum < {path}")
+
+
+def assert_discards(daemon, sandbox):
+    """On QEMU. Firecracker offers its guests no discard."""
+    write_random(sandbox, "large", 12)
+    sh(sandbox, "sync")
+    full = stored_bytes(daemon.layers)
+    assert full > 12 << 20
+    sh(sandbox, "rm large; sync")
+    eventually(lambda: stored_bytes(daemon.layers) < full - (10 << 20))

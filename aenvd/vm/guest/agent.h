@@ -17,7 +17,7 @@
 enum request_kind {
     HELLO = 1, PING, SPAWN, ATTACH, PROCESSES, SIGNAL, INPUT, CLOSE_INPUT, RESIZE,
     STAT, LIST, MAKE_DIRECTORIES, RENAME, REMOVE, READ, READ_SMALL, WRITE,
-    WATCH, WATCH_EVENTS, UNWATCH, SYNC, USAGE, DIAL,
+    WATCH, WATCH_EVENTS, UNWATCH, SYNC, USAGE, DIAL, DESCRIBE, SYMLINK, MOUNT,
     REQUEST_KINDS,
     UPLOAD_CHUNK = 128, UPLOAD_END,
 };
@@ -71,7 +71,9 @@ int64_t monotonic_ms(void);
 
 /* boot.c, network.c, server.c */
 void load_modules(void);
-void switch_root(void);
+void switch_root(bool for_init);
+void hand_over_to_init(void);
+int mount_at(const char *source, const char *target, const char *type, unsigned long flags, const char *options);
 int start_network(const char *address, const char *gateway, const char *link_address, int port);
 _Noreturn void serve(int listener);
 void drop_other_connections(struct connection *kept, uint64_t epoch);
@@ -80,10 +82,11 @@ extern int identity_directory, root_directory;
 
 /* A handler returns 0 once it has queued its DONE, or an errno for the server to report. */
 typedef int handler(struct connection *c);
-handler handle_hello, handle_ping, handle_sync, handle_usage, handle_dial;
+handler handle_hello, handle_ping, handle_sync, handle_usage, handle_dial, handle_mount;
 handler handle_spawn, handle_attach, handle_processes, handle_signal;
 handler handle_input, handle_close_input, handle_resize;
 handler handle_stat, handle_list, handle_make_directories, handle_rename, handle_remove;
+handler handle_describe, handle_symlink;
 handler handle_read, handle_read_small, handle_write;
 handler handle_watch, handle_watch_events, handle_unwatch;
 

@@ -4,24 +4,44 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <glob.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mount.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <sys/syscall.h>
 #include <sys/utsname.h>
 #include <unistd.h>
 
 #define HOSTNAME "sandbox"
+#define EXT4_IOC_RESIZE_FS _IOW('f', 16, uint64_t)
 
 int identity_directory = -1, root_directory = -1;
 
-static int mount_at(const char *source, const char *target, const char *type, unsigned long flags,
-                    const char *options)
+/* A filesystem may be smaller than its drive, since an image's layers fix the size. */
+static void grow_to_fill(const char *device, const char *target)
+{
+    int drive = open(device, O_RDONLY | O_CLOEXEC), root = open(target, O_RDONLY | O_CLOEXEC);
+    uint64_t size = 0;
+    struct statvfs usage;
+    if (!ioctl(drive, BLKGETSIZE64, &size) && !fstatvfs(root, &usage))
+        if (ioctl(root, EXT4_IOC_RESIZE_FS, &(uint64_t){size / usage.f_bsize}))
+            perror("agent: grow a filesystem");
+    close(drive);
+    close(root);
+}
+
+int mount_at(const char *source, const char *target, const char *type, unsigned long flags, const char *options)
 {
     make_parents(target, 0, 0);
     mkdir(target, 0755);
-    return mount(source, target, type, flags, options);
+    if (mount(source, target, type, flags, options))
+        return -1;
+    if (!strcmp(type, "ext4") && !(flags & MS_RDONLY))
+        grow_to_fill(source, target);
+    return 0;
 }
 
 static void must_mount(const char *type, const char *target, unsigned long flags, const char *options)
@@ -73,20 +93,25 @@ static void mount_system_filesystems(void)
 static void mount_kernel_modules(void)
 {
     struct utsname system;
-    char target[128];
+    char target[128], loader[160];
     uname(&system);
     snprintf(target, sizeof target, "/lib/modules/%s", system.release);
     if (mount_at("/dev/vdb", target, "ext4", MS_RDONLY, NULL))
         perror("agent: mount the kernel modules");
+    /* Few images have a modprobe, so one comes with the modules. */
+    snprintf(loader, sizeof loader, "%s/modprobe", target);
+    write_text("/proc/sys/kernel/modprobe", loader);
 }
 
-void switch_root(void)
+void switch_root(bool for_init)
 {
     must_mount("devtmpfs", "/dev", 0, NULL);
     if (mount_at("/dev/vda", "/root", "ext4", MS_NOATIME, "discard"))
         die("mount the root drive");
     if (chdir("/root") || mount(".", "/", NULL, MS_MOVE, NULL) || chroot(".") || chdir("/"))
         die("switch to the root drive");
+    if (for_init) /* or it would mount its own over /run/aenv */
+        must_mount("tmpfs", "/run", MS_NOSUID | MS_NODEV, "mode=0755");
     mount_system_filesystems();
     mount_kernel_modules();
     identity_directory = open("/run/aenv", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
@@ -96,4 +121,24 @@ void switch_root(void)
     write_text("/proc/sys/fs/inotify/max_user_instances", "1024");
     write_text("/proc/sys/fs/inotify/max_user_watches", "524288");
     write_text("/proc/sys/net/ipv4/ping_group_range", "0 2147483647");
+}
+
+/* Returns in a child, which goes on as the agent. PID 1 becomes the image's init. */
+void hand_over_to_init(void)
+{
+    pid_t child = fork();
+    if (child < 0)
+        die("make way for init");
+    if (child == 0) {
+        setsid();
+        write_text("/proc/self/oom_score_adj", "-1000");
+        return;
+    }
+    sigset_t none;
+    sigemptyset(&none);
+    sigprocmask(SIG_SETMASK, &none, NULL);
+    static const char *const places[] = {"/sbin/init", "/init", "/bin/init", "/lib/systemd/systemd"};
+    for (size_t i = 0; i < sizeof places / sizeof *places; i++)
+        execl(places[i], places[i], NULL);
+    die("run the image's init, at /sbin/init or /init");
 }

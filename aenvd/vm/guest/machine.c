@@ -98,3 +98,12 @@ int handle_usage(struct connection *c)
     end_reply(c);
     return 0;
 }
+
+int handle_mount(struct connection *c)
+{
+    const char *source = take_text(c), *target = take_text(c), *type = take_text(c), *options = take_text(c);
+    uint64_t flags = take_number(c);
+    if (c->malformed)
+        return EPROTO;
+    return mount_at(source, target, type, flags, options) ? errno : reply_done(c);
+}

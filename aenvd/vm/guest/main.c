@@ -7,11 +7,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* Arguments, from the kernel command line: address, gateway, link address, link port. */
+/* Arguments, from the kernel command line: address, gateway, link address, link port, and `init` if
+ * the image's own is to be PID 1. */
 int main(int argc, char **argv)
 {
     errno = EINVAL;
-    if (getpid() != 1 || argc != 5)
+    if (getpid() != 1 || argc < 5)
         die("the agent runs as a guest's init");
 
     sigset_t blocked;
@@ -23,8 +24,11 @@ int main(int argc, char **argv)
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){.rlim_cur = 1 << 16, .rlim_max = 1 << 20});
 
     load_modules();
-    switch_root();
+    bool for_init = argc > 5;
+    switch_root(for_init);
     int listener = start_network(argv[1], argv[2], argv[3], atoi(argv[4]));
+    if (for_init)
+        hand_over_to_init();
     if ((errno = start_thread(reap_children, NULL)))
         die("start the reaper");
     serve(listener);

@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <ftw.h>
 #include <limits.h>
 #include <stdio.h>
@@ -131,6 +132,34 @@ int handle_rename(struct connection *c)
     if (!error && rename(source, destination))
         error = errno;
     return error ? error : put_entry(c, DONE, destination);
+}
+
+/* Sets the owner, the mode and the time. A link is not followed. */
+int handle_describe(struct connection *c)
+{
+    const char *path = take_text(c);
+    uid_t uid = take_number(c);
+    gid_t gid = take_number(c);
+    mode_t mode = take_number(c);
+    struct timespec time = {.tv_sec = take_number(c)};
+    struct stat status;
+    if (c->malformed)
+        return EPROTO;
+    if (lchown(path, uid, gid) || lstat(path, &status) || (!S_ISLNK(status.st_mode) && chmod(path, mode)) ||
+        utimensat(AT_FDCWD, path, (struct timespec[]){time, time}, AT_SYMLINK_NOFOLLOW))
+        return errno;
+    return reply_done(c);
+}
+
+int handle_symlink(struct connection *c)
+{
+    const char *path = take_text(c), *target = take_text(c);
+    uid_t uid = take_number(c);
+    gid_t gid = take_number(c);
+    int error = c->malformed ? EPROTO : make_parents(path, uid, gid);
+    if (!error && (symlink(target, path) || lchown(path, uid, gid)))
+        error = errno;
+    return error ? error : reply_done(c);
 }
 
 static int remove_one(const char *path, const struct stat *status, int type, struct FTW *position)

@@ -90,6 +90,8 @@ void *reap_children(void *unused)
                 continue;
             p->exited = true;
             p->status = status;
+            if (p->alone)
+                kill(-1, SIGKILL);
             close_and_clear(&p->input);
             eventfd_write(p->wake, 1);
         }

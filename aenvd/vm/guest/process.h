@@ -28,6 +28,7 @@ struct process {
     pid_t pid;
     struct buffer label; /* the host's description, opaque here */
     bool terminal;
+    bool alone; /* when it exits, every other process is killed */
     int input; /* -1 once closed */
     int wake;  /* rouses the pump */
     struct output outputs[STREAMS];

@@ -33,6 +33,9 @@ static handler *const handlers[REQUEST_KINDS] = {
     [SYNC] = handle_sync,
     [USAGE] = handle_usage,
     [DIAL] = handle_dial,
+    [DESCRIBE] = handle_describe,
+    [SYMLINK] = handle_symlink,
+    [MOUNT] = handle_mount,
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

@@ -11,7 +11,7 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-enum { WITH_INPUT = 1, WITH_TERMINAL = 2 };
+enum { WITH_INPUT = 1, WITH_TERMINAL = 2, ALONE = 4 };
 
 struct command {
     struct bytes label;
@@ -99,6 +99,8 @@ static void become(const struct command *command)
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);
     setsid();
+    if (getppid() != 1) /* the agent has shielded itself, and that is inherited */
+        write_text("/proc/self/oom_score_adj", "0");
     for (int i = 0; i < 3; i++)
         dup2(command->stdio[i], i);
     if ((command->flags & WITH_TERMINAL) && ioctl(0, TIOCSCTTY, 0))
@@ -151,6 +153,7 @@ static struct process *new_process(const struct command *command)
     p->references = 1;
     p->label.size = command->label.size;
     p->label.data = memcpy(allocate(p->label.size), command->label.data, p->label.size);
+    p->alone = command->flags & ALONE;
     p->terminal = command->flags & WITH_TERMINAL;
     p->input = p->outputs[0].fd = p->outputs[1].fd = -1;
     p->wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);

@@ -1,0 +1,147 @@
+"""An uploaded OCI layout or `docker save` archive, as a source of one image."""
+
+import hashlib
+import json
+import os
+import posixpath
+from collections.abc import Iterator
+from pathlib import Path
+from tarfile import TarInfo
+
+from attrs import field, frozen
+
+from aenvd.errors import ImageError, TooLarge
+from aenvd.files import MIB, opened, storage_errors, write_at
+from aenvd.image.oci import Manifest, decode, load_json
+from aenvd.image.tarstream import TarStream
+from aenvd.snap.distribution import DOCUMENT_LIMIT, check_content, check_digest
+from aenvd.strict import shown
+from aenvd.tasks import blocking_sleep
+
+UPLOAD_LIMIT = 64 << 30
+
+_MOST_MEMBERS = 1_000_000
+
+
+class Unpacked:
+    """An archive's members, with their contents end to end in one file, to be read in any order."""
+
+    def __init__(self, archive: Path, spool: Path) -> None:
+        """Blocks."""
+        self.members: dict[str, TarInfo] = {}  # by their paths, made plain and relative
+        self._spool = spool
+        self._places: dict[str, int] = {}
+        end = 0
+        with (
+            storage_errors("unpack an archive"),
+            archive.open("rb") as file,
+            opened(spool, os.O_WRONLY | os.O_CREAT) as fd,
+        ):
+            stream = TarStream(file, UPLOAD_LIMIT)
+            for number, member in enumerate(stream.members()):
+                name = plain(member.name)
+                if member.islnk() and (original := plain(member.linkname)) in self._places:
+                    self.members[name], self._places[name] = self.members[original], self._places[original]
+                    continue
+                if number == _MOST_MEMBERS or end + member.size > UPLOAD_LIMIT:
+                    raise TooLarge(
+                        f"an archive is limited to {_MOST_MEMBERS} entries and {UPLOAD_LIMIT >> 30} GiB"
+                    )
+                self.members[name], self._places[name] = member, end
+                for offset, data in stream.content(member):
+                    write_at(fd, data, end + offset)
+                    blocking_sleep(0)
+                end += member.size
+            stream.digest()  # for gzip's own checksum
+            os.ftruncate(fd, end)
+
+    def read(self, name: str, offset: int = 0, length: int = MIB) -> bytes:
+        length = max(min(length, self.members[name].size - offset), 0)
+        with storage_errors("read an archive"), opened(self._spool) as fd:
+            return os.pread(fd, length, self._places[name] + offset)
+
+
+def plain(path: str) -> str:
+    return posixpath.normpath(f"/{path}").lstrip("/")
+
+
+@frozen
+class _Saved:
+    """An entry of the manifest.json that `docker save` writes."""
+
+    config: str = field(alias="Config")
+    layers: tuple[str, ...] = field(alias="Layers", default=())
+
+
+class Archive:
+    """Calls block."""
+
+    def __init__(self, archive: Path, spool: Path) -> None:
+        self._files = Unpacked(archive, spool)
+        self._names: dict[str, str] = {}  # by digest, for what is not named by it
+        # Docker's own file comes first: its index.json also lists platforms that it has not saved.
+        if "manifest.json" in self._files.members:
+            self._top = self._docker_manifest()
+        elif "index.json" in self._files.members:
+            self._top = self._small("index.json")
+            listed = decode(Manifest, load_json(self._top, "index.json"), "index.json").manifests or ()
+            _require_one(len({each.digest for each in listed if not each.platform.architecture}) or 1)
+        else:
+            raise ImageError(
+                "the archive is neither an OCI layout (index.json) nor `docker save`'s (manifest.json)"
+            )
+
+    def _file(self, name: str) -> str:
+        name = plain(name)
+        if (member := self._files.members.get(name)) and member.issym():  # Docker links equal layers
+            name = plain(posixpath.join(posixpath.dirname(name), member.linkname))
+        if name not in self._files.members or not self._files.members[name].isreg():
+            raise ImageError(f"the archive lacks {shown(name)}")
+        return name
+
+    def _pieces(self, name: str) -> Iterator[bytes]:
+        name = self._file(name)
+        return (self._files.read(name, at) for at in range(0, self._files.members[name].size, MIB))
+
+    def _small(self, name: str) -> bytes:
+        content = self._files.read(self._file(name), 0, DOCUMENT_LIMIT + 1)
+        if len(content) > DOCUMENT_LIMIT:
+            raise ImageError(f"{shown(name)} is past the limit of {DOCUMENT_LIMIT} bytes")
+        return content
+
+    def _describe(self, name: str) -> dict[str, object]:
+        whole = hashlib.sha256()
+        for piece in self._pieces(name):
+            whole.update(piece)
+        self._names[digest := f"sha256:{whole.hexdigest()}"] = name
+        return {"digest": digest, "size": self._files.members[self._file(name)].size}
+
+    def _docker_manifest(self) -> bytes:
+        images = decode(
+            tuple[_Saved, ...], load_json(self._small("manifest.json"), "manifest.json"), "manifest.json"
+        )
+        _require_one(len(images))
+        layers = [self._describe(layer) for layer in images[0].layers]
+        return json.dumps({"config": self._describe(images[0].config), "layers": layers}).encode()
+
+    def _name_of(self, digest: str) -> str:
+        return self._names.get(digest) or f"blobs/{digest.replace(':', '/')}"
+
+    def manifest(self, version: str) -> bytes:
+        return self.document(version) if version else self._top
+
+    def document(self, digest: str) -> bytes:
+        return check_content(digest, self._small(self._name_of(digest)), self._name_of(digest))
+
+    def download(self, digest: str, size: int, target: Path) -> None:
+        whole = hashlib.new(digest.partition(":")[0])
+        with target.open("wb") as file:
+            for piece in self._pieces(self._name_of(digest)):
+                whole.update(piece)
+                file.write(piece)
+        check_digest(digest, f"{whole.name}:{whole.hexdigest()}", "the layer")
+
+
+def _require_one(images: int) -> None:
+    if images != 1:
+        raise ImageError(f"the archive holds {images} images; save exactly one")

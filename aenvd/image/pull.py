@@ -1,0 +1,151 @@
+"""From an image's name to a snapshot of its disk."""
+
+import re
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import timedelta
+
+from attrs import evolve
+
+from aenvd.errors import ImageError, NotFound, StorageError
+from aenvd.files import MIB, storage_errors
+from aenvd.image.archive import Archive
+from aenvd.image.conversion import convert_layers
+from aenvd.image.oci import OVERLAYBD, Descriptor, Image, Reference, Source, find_image
+from aenvd.sandbox.host import Host
+from aenvd.sandbox.startup import Report, silently
+from aenvd.snap.blobs import digest_of
+from aenvd.snap.catalog import Derived, derived_key
+from aenvd.snap.compaction import DEEPEST_TEMPLATE
+from aenvd.snap.distribution import Repository
+from aenvd.snap.logins import Login
+from aenvd.snap.manifest import Blob, Disk, Layers, Snapshot, now
+from aenvd.snap.store import Holder
+from aenvd.tasks import in_abandoned_thread, in_thread
+
+UPLOADED = "upload@sha256:"
+
+_EXT4_MAGIC_AT, _EXT4_MAGIC = 1080, b"\x53\xef"
+_LAYERS_KEPT_APART = 24
+
+
+def upload_name(reference: str) -> str:
+    return f"image-{reference.removeprefix(UPLOADED)}"
+
+
+def amazon_login(access_key: str, secret_key: str, region: str) -> Login:
+    """Blocks. ECR trades these for a password."""
+    import boto3  # slow to import, and few nodes need it
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    try:
+        ecr = boto3.Session(access_key, secret_key, region_name=region).client("ecr")
+        [granted] = ecr.get_authorization_token()["authorizationData"]
+    except (BotoCoreError, ClientError) as error:
+        raise ImageError(f"ECR refused the credentials: {error}") from None
+    return Login.from_base64(granted["authorizationToken"])
+
+
+@asynccontextmanager
+async def _opened(host: Host, reference: str, login: Login | None) -> AsyncIterator[tuple[Source, str]]:
+    """The image's source, and its version there."""
+    if not re.fullmatch(f"{UPLOADED}[0-9a-f]{{64}}", reference):
+        parsed = Reference.parse(reference)
+        yield (
+            await in_thread(host.store.sources.registries.repository, parsed.repository, login),
+            parsed.version,
+        )
+        return
+    async with host.staging.scratch() as scratch:
+        try:
+            await in_thread(host.store.uploads.fetch, upload_name(reference), scratch / "archive")
+        except NotFound as error:
+            raise ImageError(str(error)) from None
+        yield await in_thread(Archive, scratch / "archive", scratch / "spool"), ""
+
+
+async def _copied(host: Host, source: Source, layer: Descriptor, holder: Holder) -> Blob:
+    async with host.staging.scratch() as scratch:
+        with storage_errors("save a layer"):
+            await in_thread(source.download, layer.digest, layer.size, scratch / "layer")
+        return evolve(await host.store.publish_file(scratch / "layer", holder), foreign=True)
+
+
+async def _overlaybd_disk(host: Host, source: Source, image: Image, private: bool, holder: Holder) -> Disk:
+    if any(key.startswith(f"{OVERLAYBD}turbo") for layer in image.layers for key in layer.annotations):
+        raise ImageError("turboOCI images are not supported; use the ordinary image that this one indexes")
+    if not all(layer.is_overlaybd for layer in image.layers):
+        raise ImageError("the image mixes overlaybd layers with tar layers")
+    if isinstance(source, Repository) and not private:
+        places = [(f"{source.name}@{layer.digest}", layer.size) for layer in image.layers]
+        layers = tuple(Blob(digest_of(at.encode()), size, foreign=True, registry=at) for at, size in places)
+        await host.store.pin(layers, holder)
+    else:
+        # Other nodes could not read these from where they are: a build's credentials are never stored.
+        layers = tuple([await _copied(host, source, layer, holder) for layer in image.layers])
+    try:
+        size, magic = await host.devices.peek(layers, _EXT4_MAGIC_AT, len(_EXT4_MAGIC))
+    except StorageError as error:
+        raise ImageError(f"the image's overlaybd layers cannot be read: {error}") from None
+    if magic != _EXT4_MAGIC:
+        raise ImageError("the image's overlaybd layers hold no ext4 filesystem; convert it with mkfs enabled")
+    return Disk(layers, size)
+
+
+async def no_deeper_than(host: Host, layers: Layers, depth: int, holder: Holder) -> Layers:
+    """The lowest layers, which images share most, stay as they are."""
+    if len(layers) <= depth:
+        return layers
+    return (*layers[:_LAYERS_KEPT_APART], await host.devices.merge(layers[_LAYERS_KEPT_APART:], holder))
+
+
+async def pull(
+    host: Host,
+    reference: str,
+    login: Login | None,
+    size: int | None,
+    holder: Holder,
+    report: Report = silently,
+) -> Snapshot:
+    """A clean disk of `size` bytes, published and held. An overlaybd image is never smaller than it came."""
+    async with _opened(host, reference, login) as (source, version):
+        image = await in_abandoned_thread(find_image, source, version)
+        runtime, diff_ids = image.configuration.config, image.configuration.rootfs.diff_ids
+        if any(layer.is_overlaybd for layer in image.layers):
+            disk = await _overlaybd_disk(host, source, image, login is not None, holder)
+            disk = evolve(disk, size=max(disk.size, size or 0))
+        elif len(diff_ids) != len(image.layers):
+            raise ImageError(
+                f"the manifest has {len(image.layers)} layers, and the configuration {len(diff_ids)}"
+            )
+        else:
+            size = size or host.config.machine.disk_size_mib * MIB
+            disk = Disk(
+                await convert_layers(host, source, image.layers, diff_ids, size, holder, report), size
+            )
+
+    async def shallow() -> Snapshot:
+        return Snapshot(
+            (evolve(disk, layers=await no_deeper_than(host, disk.layers, DEEPEST_TEMPLATE, holder)),)
+        )
+
+    layers = disk.layers
+    if len(layers) > DEEPEST_TEMPLATE:
+        key = derived_key("merged", [layer.name for layer in layers])
+        layers = (await host.store.derive(key, holder, shallow)).stacks[0]
+    return Snapshot(
+        (Disk(layers, disk.size, inherited=len(layers)),),
+        clean=True,
+        raw=True,
+        defaults=runtime.defaults(),
+        entrypoint=(*runtime.entrypoint, *runtime.command),
+    )
+
+
+async def keep_converted(host: Host, image: Snapshot) -> None:
+    """No template refers to an image that was started directly, so it is kept for a while after each use."""
+    retention = timedelta(seconds=host.config.image.cache.retention_secs)
+    key = derived_key("used", [layer.name for layer in image.stacks[0]])
+    known = await in_thread(host.store.catalog.recall, key)
+    if not (known and known.kept_until and known.kept_until > now() + retention * 0.9):
+        await host.store.remember(key, Derived(image, kept_until=now() + retention))

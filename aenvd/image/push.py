@@ -1,0 +1,97 @@
+"""A snapshot's root disk, to a registry, as an overlaybd image."""
+
+import json
+from collections.abc import Iterator
+from functools import partial
+
+from aenvd.errors import Conflict, ImageError
+from aenvd.files import MIB
+from aenvd.image.oci import OVERLAYBD, Reference, host_architecture
+from aenvd.sandbox.host import compatibility
+from aenvd.sandbox.node import Node
+from aenvd.sandbox.sandbox import disks_alone
+from aenvd.sandbox.templates import hold_template
+from aenvd.snap.blobs import digest_of
+from aenvd.snap.distribution import OCI_MANIFEST, Repository
+from aenvd.snap.logins import Login
+from aenvd.snap.manifest import Blob, Snapshot
+from aenvd.snap.store import Store
+from aenvd.tasks import blocking_sleep, in_thread
+
+
+def _digest(layer: Blob) -> str:
+    return layer.registry.partition("@")[2] if layer.registry else layer.name
+
+
+def _content(store: Store, layer: Blob) -> Iterator[bytes]:
+    with store.sources.reading(store.locate(layer)) as file:
+        for at in range(0, file.size, 4 * MIB):
+            blocking_sleep(0)
+            yield file.read(at, min(4 * MIB, file.size - at))
+
+
+def _descriptor(layer: Blob) -> dict[str, object]:
+    """As overlaybd's own converter writes it: the type says tar, and the annotations say otherwise."""
+    marks = {
+        "blob-digest": _digest(layer),
+        "blob-size": str(layer.size),
+        "blob-fs-type": "ext4",
+        "version": "0.1.0",
+    }
+    return {
+        "mediaType": "application/vnd.oci.image.layer.v1.tar",
+        "digest": _digest(layer),
+        "size": layer.size,
+        "annotations": {OVERLAYBD + key: value for key, value in marks.items()},
+    }
+
+
+def _configuration(snapshot: Snapshot) -> bytes:
+    defaults = snapshot.defaults
+    runtime = {
+        "User": defaults.user,
+        "WorkingDir": defaults.workdir or "",
+        "Env": [f"{name}={value}" for name, value in defaults.environment.items()],
+        "Cmd": list(snapshot.entrypoint),
+    }
+    rootfs = {"type": "layers", "diff_ids": [_digest(layer) for layer in snapshot.stacks[0]]}
+    return json.dumps(
+        {"architecture": host_architecture(), "os": "linux", "config": runtime, "rootfs": rootfs}
+    ).encode()
+
+
+def _send(store: Store, snapshot: Snapshot, repository: Repository, tag: str) -> str:
+    layers, configuration = snapshot.stacks[0], _configuration(snapshot)
+    for layer in layers:
+        if not repository.has_blob(_digest(layer)):
+            repository.upload(_digest(layer), layer.size, partial(_content, store, layer))
+    repository.upload(digest_of(configuration), len(configuration), lambda: [configuration])
+    described = {"digest": digest_of(configuration), "size": len(configuration)}
+    manifest = {
+        "schemaVersion": 2,
+        "mediaType": OCI_MANIFEST,
+        "config": {"mediaType": "application/vnd.oci.image.config.v1+json", **described},
+        "layers": [_descriptor(layer) for layer in layers],
+    }
+    repository.put_manifest(tag, content := json.dumps(manifest).encode())
+    return f"{repository.name}@{digest_of(content)}"
+
+
+async def push(node: Node, template: str, image: str, login: Login | None, *, allow_unsynced: bool) -> str:
+    """Returns the image's name by its digest."""
+    store, target = node.host.store, Reference.parse(image)
+    if ":" in target.version:
+        raise ImageError("an image is pushed to a tag, not to a digest")
+    repository = await in_thread(store.sources.registries.repository, target.repository, login)
+    with store.holder() as holder:
+        _, snapshot = await hold_template(store, template, holder)
+        obstacle = snapshot.memory and snapshot.memory.compatibility.obstacle(compatibility(node.vmm))
+        if obstacle and not allow_unsynced:
+            raise Conflict(
+                f"the snapshot's memory cannot run here ({obstacle}), so its disk may lack recent writes. "
+                "Send allowUnsynced=true to push it as it is",
+                reason="sandbox_memory_incompatible",
+            )
+        disks = await store.publish(await disks_alone(snapshot, node.host, node.vmm, holder), holder)
+        async with node.unless_draining():
+            return await in_thread(_send, store, disks, repository, target.version)

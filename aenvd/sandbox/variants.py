@@ -1,0 +1,90 @@
+"""A template's memory: booted once for each size and kind of host, and shared through the repository."""
+
+from contextlib import suppress
+
+from attrs import astuple, evolve
+
+from aenvd.errors import InvalidRequest, StepFailed, Unauthenticated
+from aenvd.sandbox.guest import Guest, in_shell
+from aenvd.sandbox.host import Host, compatibility
+from aenvd.sandbox.instance import running_instance
+from aenvd.sandbox.sandbox import check_memory_can_run
+from aenvd.sandbox.startup import Report, run_command, silently, start_up
+from aenvd.snap.catalog import derived_key
+from aenvd.snap.manifest import Snapshot
+from aenvd.snap.store import Holder
+from aenvd.vm.link import patience
+from aenvd.vm.machine import Vmm
+
+
+def sized(
+    host: Host, snapshot: Snapshot, vcpus: int | None = None, memory_mib: int | None = None
+) -> Snapshot:
+    usual = host.config.machine
+    return evolve(
+        snapshot,
+        vcpus=vcpus or snapshot.vcpus or usual.vcpu_count,
+        memory_mib=memory_mib or snapshot.memory_mib or usual.mem_size_mib,
+    )
+
+
+def variant_key(host: Host, vmm: Vmm, disk: Snapshot) -> str:
+    return derived_key(
+        "variant", disk.id, disk.vcpus, disk.memory_mib, astuple(compatibility(vmm)), host.kit.id
+    )
+
+
+async def _run_a_shell(guest: Guest) -> None:
+    with suppress(StepFailed, Unauthenticated), patience():
+        session = await guest.session()
+        await run_command(session, session.command(in_shell(":")), silently)
+
+
+async def _with_prefetch(host: Host, vmm: Vmm, variant: Snapshot, holder: Holder) -> Snapshot:
+    """A trial start shows which chunks another node will need first."""
+    if all(host.store.locate(blob).path for blob in variant.blobs()):
+        return variant
+    async with running_instance(host, vmm, variant, holder, "template", offline=True) as instance:
+        await _run_a_shell(instance.guest)
+        traces = [await export.touched() for export in instance.exports]
+    assert variant.memory
+    touched = {name: tuple(chunks) for trace in traces for name, chunks in trace.items()}
+    return evolve(variant, prefetch={**touched, variant.memory.device_state.name: (0,)})
+
+
+async def make_variant(
+    host: Host, vmm: Vmm, disk: Snapshot, holder: Holder, report: Report = silently
+) -> Snapshot:
+    """Returns it published."""
+    async with running_instance(host, vmm, disk, holder, "template") as instance:
+        if disk.startup:
+            await start_up(instance.guest, disk.startup, host.config, report)
+        # So that every sandbox finds the shell in memory that they all share.
+        await _run_a_shell(instance.guest)
+        booted = await instance.capture(holder, carry_on=False)
+    assert booted.memory
+    variant = evolve(booted, memory=evolve(booted.memory, of_template=True), prefetch={})
+    return await _with_prefetch(host, vmm, await host.store.publish(variant, holder), holder)
+
+
+async def restorable(
+    host: Host,
+    vmm: Vmm,
+    snapshot: Snapshot,
+    holder: Holder,
+    vcpus: int | None = None,
+    memory_mib: int | None = None,
+) -> Snapshot:
+    """The snapshot itself if it has memory, and otherwise its variant for this host and size."""
+    wanted = sized(host, snapshot, vcpus, memory_mib)
+    if not snapshot.memory:
+        key = variant_key(host, vmm, wanted)
+        return await host.store.derive(
+            key, holder, lambda: make_variant(host, vmm, wanted, holder), snapshot.id
+        )
+    if wanted != snapshot:
+        raise InvalidRequest(
+            f"a snapshot with memory keeps its size, {snapshot.vcpus} vCPUs and {snapshot.memory_mib} MiB"
+        )
+    check_memory_can_run(snapshot, vmm)
+    return snapshot

@@ -1,0 +1,154 @@
+"""A file in a store far away, read a chunk at a time through the cache."""
+
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from functools import partial
+from typing import NoReturn
+
+from aenvd.errors import AenvError, DataLost, InvalidRequest, StorageError
+from aenvd.files import storage_errors
+from aenvd.snap.blobs import CHUNK_SIZE
+from aenvd.snap.cache import ChunkCache
+
+_TRACED_CHUNKS = 2048
+_STREAK_BEFORE_READING_AHEAD = 4
+_MOST_READ_AHEAD = 16
+_LONGEST_PAUSE = 2
+
+# Apart, so that a guest that waits never queues behind guesses.
+_demanded = ThreadPoolExecutor(64, "fetch")
+_foreseen = ThreadPoolExecutor(16, "prefetch")
+
+
+class Reader:
+    """Whoever reads some remote files: how long it waits for them, and which chunks it has touched."""
+
+    def __init__(self, seconds: float) -> None:
+        self.touched: defaultdict[str, set[int]] = defaultdict(set)
+        self._seconds = seconds
+        self._report: Callable[[str], None] | None = None
+        self._abandoned = threading.Event()
+
+    def serve_guest(self, seconds: float, report: Callable[[str], None]) -> None:
+        """A guest must never see a failed read. So from now on one is reported, and waits for `abandon`."""
+        self._seconds, self._report = seconds, report
+
+    def abandon(self) -> None:
+        self._abandoned.set()
+
+    def note(self, name: str, chunks: Iterable[int]) -> None:
+        if len(self.touched[name]) < _TRACED_CHUNKS:
+            self.touched[name].update(chunks)
+
+    def _fail(self, why: str) -> NoReturn:
+        if self._report and not self._abandoned.is_set():
+            self._report(why)
+            self._abandoned.wait()
+        raise StorageError(why)
+
+    def wait_for(self, fetching: Future[bytes], again: Callable[[], Future[bytes]]) -> bytes:
+        give_up, pause, last_fault = time.monotonic() + self._seconds, 0.05, "it has not answered"
+        while not self._abandoned.is_set() and time.monotonic() < give_up:
+            if wait([fetching], timeout=0.1).done:
+                try:
+                    return fetching.result()
+                except (DataLost, InvalidRequest) as error:
+                    self._fail(str(error))
+                except AenvError as error:
+                    last_fault = str(error)
+                self._abandoned.wait(pause)
+                fetching, pause = again(), min(2 * pause, _LONGEST_PAUSE)
+        fetching.cancel()
+        self._fail(f"a read from the store stalled for {self._seconds:g} s: {last_fault}")
+
+
+class RemoteFile:
+    may_stall = True
+
+    def __init__(
+        self,
+        name: str,
+        size: int,
+        key: str,
+        fetch: Callable[[int, int], bytes],
+        cache: ChunkCache,
+        reader: Reader,
+    ) -> None:
+        """`fetch` takes a position and a length. `key` names the content, wherever it is from."""
+        self.name, self.size = name, size
+        self._key, self._fetch, self._cache, self._reader = key, fetch, cache, reader
+        self._last_chunk = self._streak = self._foreseen_to = 0
+
+    def _chunk_key(self, chunk: int) -> str:
+        return f"{self._key} {chunk}"
+
+    def _download(self, chunk: int) -> bytes:
+        start = chunk * CHUNK_SIZE
+        length = min(CHUNK_SIZE, self.size - start)
+        data = self._fetch(start, length)
+        if len(data) != length:
+            raise StorageError(f"the store sent {len(data)} bytes of {self.name} instead of {length}")
+        return data
+
+    def _load(self, chunk: int) -> bytes:
+        with storage_errors("use the cache"):
+            return self._cache.get(self._chunk_key(chunk), partial(self._download, chunk))
+
+    def _demand(self, chunk: int) -> Future[bytes]:
+        return _demanded.submit(self._load, chunk)
+
+    def _chunks(self, position: int, length: int) -> range:
+        return range(position // CHUNK_SIZE, -(-(position + length) // CHUNK_SIZE))
+
+    def read(self, position: int, length: int) -> bytes:
+        if position + length > self.size:
+            raise StorageError(f"layer {self.name} is cut short")
+        chunks = self._chunks(position, length)
+        self._reader.note(self.name, chunks)
+        found = {chunk: self._cache.find(self._chunk_key(chunk)) for chunk in chunks}
+        missing = {chunk: self._demand(chunk) for chunk, data in found.items() if data is None}
+        self._read_ahead(chunks)
+        pieces = []
+        for chunk, data in found.items():
+            data = data or self._reader.wait_for(missing[chunk], partial(self._demand, chunk))
+            offset = position - chunk * CHUNK_SIZE
+            pieces.append(data[max(offset, 0) : offset + length])
+        return b"".join(pieces)
+
+    def _read_ahead(self, chunks: range) -> None:
+        """A long run of reads in order is likely to go on. Races here cost only a wrong guess."""
+        if not chunks or chunks[-1] == self._last_chunk:
+            return
+        if 0 <= chunks[0] - self._last_chunk <= 1:
+            self._streak += len(chunks)
+        else:
+            self._streak = self._foreseen_to = 0
+        self._last_chunk = chunks[-1]
+        if self._streak >= _STREAK_BEFORE_READING_AHEAD:
+            end = chunks.stop + min(self._streak // 2, _MOST_READ_AHEAD)
+            self.prefetch(range(max(chunks.stop, self._foreseen_to), end))
+            self._foreseen_to = end
+
+    def prefetch(self, chunks: Iterable[int]) -> None:
+        """In the background, with one try each."""
+        soon = time.monotonic() + 30
+
+        def fetch(chunk: int) -> None:
+            with suppress(AenvError):
+                if time.monotonic() < soon and not self._cache.has(self._chunk_key(chunk)):
+                    self._load(chunk)
+
+        for chunk in chunks:
+            if chunk * CHUNK_SIZE < self.size:
+                _foreseen.submit(fetch, chunk)
+
+    def forget(self, position: int, length: int) -> None:
+        for chunk in self._chunks(position, length):
+            self._cache.forget(self._chunk_key(chunk))
+
+    def close(self) -> None:
+        pass

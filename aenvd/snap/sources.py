@@ -1,0 +1,122 @@
+"""Opens a blob wherever it is: on this host, in the repository's bucket, or in a registry."""
+
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from attrs import frozen
+
+from aenvd.config import Config
+from aenvd.errors import DataLost, StorageError
+from aenvd.files import storage_errors
+from aenvd.snap.blobs import CHUNK_SIZE, CHUNKS, blob_key, digest_of
+from aenvd.snap.cache import ChunkCache
+from aenvd.snap.layer import File, LocalFile
+from aenvd.snap.manifest import Blob
+from aenvd.snap.objects import DirectoryStore, ObjectStore
+from aenvd.snap.remote import Reader, RemoteFile
+from aenvd.snap.zfile import unwrap
+
+if TYPE_CHECKING:
+    from aenvd.snap.distribution import Registries
+
+# For a read that no guest waits on, such as opening a stack.
+BRIEF_PATIENCE = 20
+
+_HASH_SIZE = 32
+
+
+@frozen
+class Location:
+    blob: Blob
+    path: Path | None  # if this host can open it in place
+
+
+def open_objects(config: Config) -> ObjectStore:
+    if config.snapshot.repository_backend == "posix_fs":
+        return DirectoryStore(config.path(config.backend.posix_fs.snapshot_store))
+    from aenvd.snap.s3 import S3Store  # slow to import, and every worker comes this way
+
+    assert config.backend.oss
+    return S3Store(config.backend.oss)
+
+
+class Sources:
+    """Calls block."""
+
+    def __init__(self, config: Config) -> None:
+        self.objects = open_objects(config)
+        limit = int(config.image.cache.remote_blocks.max_size_gb * (1 << 30))
+        with storage_errors("create the cache"):
+            self.cache = ChunkCache(config.path(config.snapshot.local_cache_path) / "chunks", limit)
+        self._config = config
+
+    @cached_property
+    def registries(self) -> "Registries":
+        from aenvd.snap.distribution import Registries  # likewise
+
+        return Registries(self._config)
+
+    def _chunk_hashes(self, blob: Blob) -> bytes:
+        def fetch() -> bytes:
+            stored = self.objects.get(blob_key(blob.name, CHUNKS))
+            if stored is None:
+                raise DataLost(f"layer {blob.name} is not in the repository")
+            if digest_of(stored.content) != blob.chunks:
+                raise StorageError(f"the hashes of layer {blob.name} are corrupt in the repository")
+            return stored.content
+
+        key = f"{blob.name} hashes"
+        return self.cache.find(key) or self.cache.get(key, fetch)
+
+    def _from_repository(self, blob: Blob) -> Callable[[int, int], bytes]:
+        def fetch(start: int, length: int) -> bytes:
+            at = start // CHUNK_SIZE * _HASH_SIZE
+            expected = self._chunk_hashes(blob)[at : at + _HASH_SIZE]
+            data = self.objects.read(blob_key(blob.name), start, length)
+            if hashlib.sha256(data).digest() != expected:
+                raise StorageError(f"layer {blob.name} is corrupt in the repository at byte {start}")
+            return data
+
+        return fetch
+
+    def remote(self, blob: Blob, reader: Reader) -> RemoteFile:
+        if blob.registry is None:
+            return RemoteFile(
+                blob.name, blob.size, blob.name, self._from_repository(blob), self.cache, reader
+            )
+        name, _, digest = blob.registry.partition("@")
+
+        def fetch(start: int, length: int) -> bytes:
+            return self.registries.shared(name).read_blob(digest, start, length)
+
+        # Chunks from a registry cannot be checked against the digest, so they are not shared by it.
+        return RemoteFile(blob.name, blob.size, blob.registry, fetch, self.cache, reader)
+
+    def open_stored(self, location: Location, reader: Reader) -> LocalFile | RemoteFile:
+        """The blob's bytes as they are stored."""
+        return LocalFile(location.path) if location.path else self.remote(location.blob, reader)
+
+    def open_layers(self, locations: Sequence[Location], reader: Reader, undo: ExitStack) -> list[File]:
+        stored = [undo.enter_context(closing(self.open_stored(each, reader))) for each in locations]
+        for file in stored:
+            if isinstance(file, RemoteFile):
+                file.prefetch([(file.size - 1) // CHUNK_SIZE])  # every index, at once
+        return [
+            unwrap(file) if each.blob.foreign else file for each, file in zip(locations, stored, strict=True)
+        ]
+
+    @contextmanager
+    def reading(self, location: Location) -> Iterator[File]:
+        with (
+            storage_errors(f"read {location.blob.name}"),
+            closing(self.open_stored(location, Reader(BRIEF_PATIENCE))) as file,
+        ):
+            yield file
+
+    def read(self, location: Location) -> bytes:
+        with self.reading(location) as file:
+            return file.read(0, file.size)

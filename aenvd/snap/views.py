@@ -1,0 +1,105 @@
+"""One read-only file for all who ask for the same layers, so that they share its pages."""
+
+import secrets
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+
+import trio
+from attrs import Factory, define
+
+from aenvd.files import storage_errors
+from aenvd.snap.devices import Devices, Export
+from aenvd.snap.manifest import Layers
+from aenvd.snap.store import Store
+from aenvd.tasks import despite_cancellation, in_thread
+
+_IDLE_VIEWS = 16
+
+
+@define
+class _View:
+    flat_size: int  # 0 if a worker serves it
+    kept: bool  # after its last use
+    users: int = 0
+    export: Export | None = None
+    opening: trio.Lock = Factory(trio.Lock)
+    undo: AsyncExitStack = Factory(AsyncExitStack)
+
+    @property
+    def broken(self) -> bool:
+        return bool(self.export and self.export.fault.why)
+
+
+class Views:
+    def __init__(self, store: Store, devices: Devices, flat_folder: Path) -> None:
+        self._store, self._devices, self._flat_folder = store, devices, flat_folder
+        self._views: dict[Layers, _View] = {}  # least recently used first
+        self._flat_limit = store.sources.cache.limit // 2
+        self._accounting = trio.Lock()
+
+    def _flat_total(self, *, in_use_only: bool = False) -> int:
+        return sum(view.flat_size for view in self._views.values() if view.users or not in_use_only)
+
+    async def account(self) -> None:
+        """Flat files count towards the cache's limit."""
+        async with self._accounting:
+            with storage_errors("use the cache"):
+                await in_thread(self._store.sources.cache.reserve, self._flat_total())
+
+    def _new_view(self, layers: Layers, popular: bool) -> _View:
+        size = sum(layer.size for layer in layers)
+        near = all(self._store.locate(layer).path for layer in layers)
+        flat = popular and near and self._flat_total(in_use_only=True) + size <= self._flat_limit
+        # One that is served from near would keep its layers' files open after their deletion.
+        return _View(size * flat, kept=flat or (popular and not near))
+
+    @asynccontextmanager
+    async def view(self, layers: Layers, *, popular: bool) -> AsyncIterator[Export]:
+        """A `popular` one is kept for a while, and is unpacked into a plain file if it is near and fits."""
+        view = self._views.pop(layers, None)
+        stale = view if view and view.broken and not view.users else None
+        if view is None or view.broken:
+            view = self._new_view(layers, popular)
+        self._views[layers] = view
+        view.users += 1
+        try:
+            with self._store.holder() as holder:
+                holder.add(layers)
+                if stale:
+                    await self._close(layers, stale)
+                async with view.opening:
+                    if view.export is None:
+                        opening = self._unpacked(layers) if view.flat_size else self._devices.exported(layers)
+                        view.export = await view.undo.enter_async_context(opening)
+                yield view.export
+        finally:
+            view.users -= 1
+            if not view.users and (view.broken or not view.kept or not view.export):
+                await self._close(layers, view)
+            await self._evict()
+
+    @asynccontextmanager
+    async def _unpacked(self, layers: Layers) -> AsyncIterator[Export]:
+        path = self._flat_folder / secrets.token_hex(12)
+        try:
+            await self._evict()
+            await self.account()
+            await self._devices.unpack(layers, path)
+            path.chmod(0o444)
+            yield Export(path)
+        finally:
+            await despite_cancellation(in_thread(path.unlink, missing_ok=True))
+
+    async def _close(self, layers: Layers, view: _View) -> None:
+        if self._views.get(layers) is view:
+            del self._views[layers]
+        await view.undo.aclose()
+        if view.flat_size:
+            await despite_cancellation(self.account())
+
+    async def _evict(self) -> None:
+        while idle := [(layers, view) for layers, view in self._views.items() if not view.users]:
+            if len(idle) <= _IDLE_VIEWS and self._flat_total() <= self._flat_limit:
+                return
+            await self._close(*idle[0])
