@@ -3,7 +3,7 @@
 import hashlib
 import platform
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from functools import cache
 from pathlib import Path
 
@@ -87,4 +87,5 @@ async def open_host(config: Config, claim: Claim, kit: Kit) -> AsyncIterator[Hos
         devices = Devices(store, workers, mark)
         views = Views(store, devices, claim.flat_cache)
         await views.account()
-        yield Host(config, claim, kit, store, devices, views, network, Staging(claim.staging))
+        async with aclosing(views):
+            yield Host(config, claim, kit, store, devices, views, network, Staging(claim.staging))

@@ -98,6 +98,10 @@ class Views:
         if view.flat_size:
             await despite_cancellation(self.account())
 
+    async def aclose(self) -> None:
+        for layers, view in list(self._views.items()):
+            await self._close(layers, view)
+
     async def _evict(self) -> None:
         while idle := [(layers, view) for layers, view in self._views.items() if not view.users]:
             if len(idle) <= _IDLE_VIEWS and self._flat_total() <= self._flat_limit:

@@ -13,6 +13,7 @@ import zipfile
 from contextlib import contextmanager
 from pathlib import Path
 
+from aenvd import linux
 from aenvd.config import load_config
 from aenvd.files import locked
 from aenvd.image.debian import SUITE, bootstrap
@@ -116,3 +117,17 @@ def everything():
                 with step(f"Fetching {folder.name} for the tests"), _draft_of(folder) as draft:
                     make(draft)
     return kit
+
+
+def isolate():
+    """From here on this thread, and what it starts, has no route out and none of the user's settings."""
+    for name in list(os.environ):
+        if (
+            name.upper().endswith("_PROXY")
+            or name.startswith(("AENV_", "E2B_", "AWS_"))
+            or name == "API_ADDR"
+        ):
+            del os.environ[name]
+    os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+    linux.unshare(linux.CLONE_NEWNET)
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)

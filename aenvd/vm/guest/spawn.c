@@ -140,6 +140,7 @@ static int launch(const struct command *command, struct process *p, struct reade
     if (!error && read(report[0], &error, sizeof error) > 0) {
         pthread_mutex_lock(&process_lock);
         p->readers = NULL;
+        p->alone = false; /* it never ran, and the host may try another at once */
         p->fetched_ms = 1; /* long ago: nobody will ask for this status */
         pthread_mutex_unlock(&process_lock);
     }
