@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 from aenvd import __version__, daemon, doctor
-from aenvd.config import Config, load_config
+from aenvd.config import Config, api_key, load_config
 from aenvd.errors import AenvError
+from aenvd.image.interpreter.template import build_template
 from aenvd.image.kit import set_up
 from aenvd.log import configure_logs
 
@@ -22,6 +23,7 @@ def _parser() -> argparse.ArgumentParser:
         "setup": "build the guest kit, after which serve needs no network",
         "serve": "run a node",
         "doctor": "report what this host can do, and how to fix what it cannot",
+        "code-interpreter": "build the template that E2B's code interpreter uses, on a running daemon",
     }
     for name, summary in summaries.items():
         command = commands.add_parser(name, help=summary, description=summary)
@@ -49,6 +51,8 @@ def _run(arguments: argparse.Namespace) -> int:
         return _report(config)
     if arguments.command == "setup":
         print(f"The guest kit is ready in {set_up(config).folder}", file=sys.stderr)
+    elif arguments.command == "code-interpreter":
+        build_template(config, api_key(config, os.environ))
     else:
         daemon.serve(config, print_exports=arguments.print_exports)
     return 0

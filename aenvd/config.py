@@ -33,6 +33,8 @@ _VARIABLES = {
     "AENV_LOG_LEVEL": "log.level",
     "AENV_SNAPSHOT_STORE": "backend.posix_fs.snapshot_store",
     "AENV_SNAPSHOT_LOCAL_CACHE_PATH": "snapshot.local_cache_path",
+    "AENV_SANDBOX_PROXY_DOMAINS": "sandbox_proxy.domains",
+    "AENV_CUSTOM_EXTENSION_URL": "custom_extension.url",
     "DOCKER_CONFIG": "image.registry.docker_config",
     "AENV_PERSISTED_SANDBOX_STORE_PATH": "orchestrator.persisted_sandbox_store_path",
 }
@@ -71,6 +73,11 @@ def _check_url(text: str) -> None:
         raise ValueError(f"must be a URL that starts with http:// or https://, not {shown(text)}")
 
 
+def _check_domain(text: str) -> None:
+    if not re.fullmatch(r"[a-z0-9-]{1,63}(\.[a-z0-9-]{1,63})*(:[0-9]{1,5})?", text):
+        raise ValueError(f"must be a domain in lower case, with an optional port, not {shown(text)}")
+
+
 def _check_not_empty(text: str) -> None:
     if not text.strip():
         raise ValueError("must not be empty")
@@ -103,6 +110,8 @@ class OrchestratorConfig:
     persisted_sandbox_store_path: str = "$AENV_HOME/persisted-sandboxes"
     default_sandbox_timeout_secs: Seconds | None = None
     expired_retention_secs: Seconds = 7 * 86400
+    auto_resume_min_sandbox_timeout_secs: Seconds = 300
+    max_running_sandboxes: Annotated[int, Between(1, 16000)] = 16000
     vmm_probe_timeout_secs: Seconds = 15
 
 
@@ -200,6 +209,35 @@ class TemplateConfig:
 
 
 @frozen
+class TlsConfig:
+    addr: Annotated[str, split_address] = ""
+    certificate_path: str = ""
+    key_path: str = ""
+
+
+@frozen
+class SandboxProxyConfig:
+    domains: tuple[Annotated[str, _check_domain], ...] = ()
+
+
+@frozen
+class VolumeConfig:
+    store_path: str = "$AENV_HOME/volumes"
+    quota_mib: Annotated[int, Between(1, 1 << 30)] = 10240
+
+
+@frozen
+class ExtensionConfig:
+    url: Url = ""
+    timeout_ms: Annotated[int, Between(1, 600_000)] = 5000
+
+
+@frozen
+class ObservabilityConfig:
+    sandbox_metrics_interval_secs: Seconds = 5
+
+
+@frozen
 class LogConfig:
     format: LogFormat = "compact"
     level: LogLevel = "info"
@@ -224,6 +262,11 @@ class Settings:
     backend: BackendConfig = Factory(BackendConfig)
     image: ImageConfig = Factory(ImageConfig)
     template: TemplateConfig = Factory(TemplateConfig)
+    tls: TlsConfig = Factory(TlsConfig)
+    sandbox_proxy: SandboxProxyConfig = Factory(SandboxProxyConfig)
+    volume: VolumeConfig = Factory(VolumeConfig)
+    custom_extension: ExtensionConfig = Factory(ExtensionConfig)
+    observability: ObservabilityConfig = Factory(ObservabilityConfig)
     log: LogConfig = Factory(LogConfig)
 
 
@@ -238,6 +281,14 @@ class Config(Settings):
     @property
     def deps(self) -> Path:
         return self.path(self.deps_path)
+
+    @property
+    def sandbox_domain(self) -> str | None:
+        """Under which clients reach sandboxes, with the TLS port if it is not the usual one."""
+        if not self.sandbox_proxy.domains:
+            return None
+        domain, port = self.sandbox_proxy.domains[0], split_address(self.tls.addr or "any:443")[1]
+        return domain if ":" in domain or port == 443 else f"{domain}:{port}"
 
     def path(self, setting: str) -> Path:
         """Where a path setting points: `$AENV_HOME` is expanded, and the file's folder is the base."""
@@ -283,6 +334,8 @@ def load_config(environment: Mapping[str, str], path: Path | None = None) -> Con
             section = section.setdefault(part, {})
         is_path = variable.endswith(("_PATH", "_STORE", "_CONFIG")) and not value.startswith(("$", "~"))
         section[name] = str(Path(value).absolute()) if is_path else value
+        if variable.endswith("_DOMAINS"):
+            section[name] = [domain.strip() for domain in value.split(",")]
         try:
             parse(Settings, table, variable)
         except ValueError as error:

@@ -5,24 +5,27 @@ import resource
 import signal
 import socket
 from collections.abc import AsyncIterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import trio
 
 from aenvd import __version__
 from aenvd.api.app import App
-from aenvd.api.server import serve_http
 from aenvd.config import Config, api_key
 from aenvd.doctor import listen, prerequisites
 from aenvd.errors import SetupError
 from aenvd.image.builder import Builder
 from aenvd.image.kit import set_up
 from aenvd.log import log
+from aenvd.proxy.server import serve_http
+from aenvd.proxy.tls import Certificate, authority_path
 from aenvd.sandbox.claim import Claim, claim_host
 from aenvd.sandbox.host import open_host
 from aenvd.sandbox.kit import Kit
 from aenvd.sandbox.node import open_node
 from aenvd.tasks import background
+
+Listeners = list[tuple[socket.socket, Certificate | None]]
 
 _THREADS = 256
 
@@ -33,9 +36,13 @@ def _base_url(listener: socket.socket) -> str:
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
-def _print_exports(url: str, key: str) -> None:
+def _print_exports(config: Config, url: str, key: str) -> None:
+    exports = {"E2B_API_URL": url, "E2B_SANDBOX_URL": url, "E2B_API_KEY": key, "E2B_VOLUME_API_URL": url}
     print(f"# aenvd is ready at {url}. Stop it with Ctrl-C; running sandboxes are paused.")
-    print(f"export E2B_API_URL={url}\nexport E2B_SANDBOX_URL={url}\nexport E2B_API_KEY={key}", flush=True)
+    for name, value in exports.items():
+        print(f"export {name}={value}", flush=True)
+    if config.tls.addr and not config.tls.certificate_path:
+        print(f"# Clients that use TLS must trust {authority_path(config)}.", flush=True)
 
 
 def _stop_signals() -> list[signal.Signals]:
@@ -45,10 +52,10 @@ def _stop_signals() -> list[signal.Signals]:
 
 
 async def _run(
-    config: Config, claim: Claim, kit: Kit, listener: socket.socket, key: str, print_exports: bool
+    config: Config, claim: Claim, kit: Kit, listeners: Listeners, key: str, print_exports: bool
 ) -> None:
     trio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
-    app, url = App(key), _base_url(listener)
+    app, url = App(key), _base_url(listeners[0][0])
     ready, stop = trio.Event(), trio.Event()
 
     async def await_signal(signals: AsyncIterator[int], everything: trio.CancelScope) -> None:
@@ -60,14 +67,15 @@ async def _run(
     with trio.open_signal_receiver(*_stop_signals()) as signals:
         async with background() as tasks:
             tasks.start_soon(await_signal, signals, tasks.cancel_scope)
-            tasks.start_soon(serve_http, app, listener)
+            for listener, certificate in listeners:
+                tasks.start_soon(serve_http, app, listener, certificate)
             async with open_host(config, claim, kit) as host, open_node(host) as node:
                 async with background() as builds:
                     app.open(node, Builder(node, builds))
                     ready.set()
                     log.info("ready", url=url, version=__version__)
                     if print_exports:
-                        _print_exports(url, key)
+                        _print_exports(config, url, key)
                     await stop.wait()
                     node.begin_draining()
                     await app.close()
@@ -84,8 +92,11 @@ def serve(config: Config, *, print_exports: bool) -> None:
     with suppress(ValueError, OSError):
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with listen(config) as listener, claim_host(config) as claim:
+    with listen(config.api_addr) as plain, claim_host(config) as claim, ExitStack() as held:
+        listeners: Listeners = [(plain, None)]
+        if config.tls.addr:
+            listeners.append((held.enter_context(listen(config.tls.addr, "tls.addr")), Certificate(config)))
         key = api_key(config, os.environ)
         kit = Kit.find(config.deps) or set_up(config)
         os.umask(0o077)
-        trio.run(_run, config, claim, kit, listener, key, print_exports)
+        trio.run(_run, config, claim, kit, listeners, key, print_exports)

@@ -39,8 +39,8 @@ def require_root() -> None:
         raise SetupError("this needs root, for namespaces and mounts; run it with sudo")
 
 
-def listen(config: Config) -> socket.socket:
-    host, port = split_address(config.api_addr)
+def listen(address: str, setting: str = "API_ADDR") -> socket.socket:
+    host, port = split_address(address)
     try:
         return socket.create_server(
             (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
@@ -51,9 +51,7 @@ def listen(config: Config) -> socket.socket:
             if error.errno == errno.EADDRINUSE
             else f"{error.strerror};"
         )
-        raise SetupError(
-            f"cannot listen on {config.api_addr}: {why} set API_ADDR to another address"
-        ) from None
+        raise SetupError(f"cannot listen on {address}: {why} set {setting} to another address") from None
 
 
 def _load_module(device: Path, module: str) -> None:
@@ -132,7 +130,7 @@ def examine(config: Config) -> Iterator[Finding]:
         yield Finding("warn", "guest kit", "not built yet; run `aenvd setup`")
         yield from (_program(tool, "fail") for tool in _BUILD_TOOLS)
     try:
-        listen(config).close()
+        listen(config.api_addr).close()
         yield Finding("ok", "address", f"{config.api_addr} is free")
     except SetupError as error:
         yield Finding("warn", "address", str(error))

@@ -33,6 +33,10 @@ class Unauthenticated(AenvError):
     """The caller's: a key, token or user is missing or wrong."""
 
 
+class Forbidden(AenvError):
+    """The caller's: a sandbox's owner has not let it in."""
+
+
 class NotFound(AenvError):
     """The caller's: what it named does not exist."""
 
@@ -50,7 +54,15 @@ class DeadlineExceeded(AenvError):
 
 
 class Unavailable(AenvError):
-    """Ours, and passing: the node is starting, stopping or full."""
+    """Ours, and passing: the node is starting, stopping or busy."""
+
+
+class AtCapacity(AenvError):
+    """The node runs as many sandboxes as it may."""
+
+
+class HookFailed(AenvError):
+    """The operator's: the extension refused, or did not answer."""
 
 
 class StorageError(AenvError):

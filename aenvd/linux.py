@@ -1,8 +1,8 @@
 """The system calls that Python 3.11 does not wrap."""
 
 import ctypes
+import errno
 import os
-import signal
 from pathlib import Path
 
 CLONE_NEWNS = 0x00020000
@@ -15,7 +15,8 @@ _MNT_DETACH = 0x2
 _PUNCH_HOLE_KEEPING_SIZE = 0x3
 _CAPABILITY_VERSION_3 = 0x20080522
 _CAP_SYS_ADMIN = 21
-_SET_PARENT_DEATH_SIGNAL = 1
+_OPENAT2 = 437  # the same on x86-64 and arm64
+_RESOLVE_NO_MAGIC_LINKS, _RESOLVE_IN_ROOT = 0x02, 0x10
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -62,9 +63,15 @@ def drop_admin_capability() -> None:
     _checked(_libc.capset(header, sets), "capset")
 
 
-def die_with_parent() -> None:
-    """Call it after any change of user, which undoes it."""
-    _checked(_libc.prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL)), "prctl")
+def open_in_root(root: int, path: bytes, flags: int) -> int:
+    """As if `root` were the root directory: no `..` and no link leads out of it."""
+    how = (ctypes.c_uint64 * 3)(flags | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGIC_LINKS)
+    while True:
+        fd: int = _libc.syscall(ctypes.c_long(_OPENAT2), root, path, how, ctypes.c_size_t(ctypes.sizeof(how)))
+        if fd >= 0:
+            return fd
+        if (number := ctypes.get_errno()) != errno.EAGAIN:  # a rename raced with the walk
+            raise OSError(number, os.strerror(number))
 
 
 def boot_id() -> str:

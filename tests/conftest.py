@@ -14,7 +14,9 @@ def pytest_sessionstart(session):
         pytest.exit("the tests need root, for namespaces and mounts; run sudo scripts/test")
     if not prepare.IN_LAB:
         prepare.everything()
-    prepare.isolate()
+    # With xdist the first process only prepares, and each of its workers makes a namespace of its own.
+    if not session.config.pluginmanager.has_plugin("dsession"):
+        prepare.isolate()
 
 
 @pytest.fixture(scope="session")

@@ -3,13 +3,14 @@
 import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 
-from aenvd.api import envd
+from aenvd.api import envd, traffic, volume_content
 from aenvd.api.archives import FILES_PATH, IMAGES_PATH
-from aenvd.api.control import BODY_LIMIT, ControlPlane
-from aenvd.api.exchange import Exchange, open_exchange
+from aenvd.api.control import BODY_LIMIT, KEYLESS_PATHS, ControlPlane
 from aenvd.api.failures import failure_for
 from aenvd.errors import Unavailable
 from aenvd.image.builder import Builder
+from aenvd.proxy.exchange import Exchange, open_exchange
+from aenvd.proxy.routing import find_route
 from aenvd.sandbox.node import Node
 
 
@@ -33,9 +34,7 @@ class App:
             await self._idle.wait()
 
     async def __call__(self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
-        if scope["type"] != "http":
-            await send({"type": "websocket.close", "code": 1003, "reason": None})
-            return
+        assert scope["type"] == "http"
         async with open_exchange(scope, receive, send) as exchange:
             try:
                 await self._route(exchange)
@@ -51,16 +50,20 @@ class App:
 
     async def _route(self, exchange: Exchange) -> None:
         control = self._ready()
-        # Routing headers come first: a sandbox has a /health of its own.
-        if sandbox_id := exchange.headers.get("e2b-sandbox-id"):
+        # Routing comes first: a sandbox has a /health of its own, and may have any other path.
+        if route := find_route(exchange) or envd.route_by_signature(exchange, control.node):
             with exchange.while_connected:
-                await envd.serve(exchange, control.node, sandbox_id)
+                await traffic.serve(exchange, control.node, route, self._api_key.encode())
+        elif exchange.path.startswith(volume_content.PREFIX):
+            with exchange.while_connected:
+                await volume_content.serve(exchange, control.node.host)
         elif exchange.path == "/health" and exchange.method in ("GET", "HEAD"):
             await exchange.reply(204)
         elif exchange.method == "PUT" and exchange.path.startswith(FILES_PATH):
             await control.archives.receive_files(exchange)
         else:
-            control.check_key(exchange)
+            if exchange.path not in KEYLESS_PATHS:
+                control.check_key(exchange)
             if (exchange.method, exchange.path) == ("POST", IMAGES_PATH):
                 await control.archives.receive_image(exchange)
             else:

@@ -5,12 +5,12 @@ import hmac
 import time
 from pathlib import Path
 
-from aenvd.api.exchange import Exchange, whole_number
 from aenvd.errors import TooLarge, Unauthenticated
 from aenvd.files import storage_errors
 from aenvd.image.archive import UPLOAD_LIMIT, Archive
 from aenvd.image.oci import find_image
 from aenvd.image.pull import UPLOADED, upload_name
+from aenvd.proxy.exchange import Exchange, whole_number
 from aenvd.sandbox.host import Host
 from aenvd.tasks import in_thread
 

@@ -1,15 +1,23 @@
 """The bodies of the control plane's requests, in E2B's spellings."""
 
+import posixpath
+import re
 from collections.abc import Callable, Mapping
+from ipaddress import IPv4Address
+from itertools import pairwise
 from typing import Annotated, Any
 
 from attrs import field, frozen
 
-from aenvd.config import MemoryMib, VcpuCount
+from aenvd.config import MemoryMib, Seconds, VcpuCount
+from aenvd.sandbox.mounts import MOST_MOUNTS
 from aenvd.sandbox.templates import BASE
 from aenvd.strict import Between, shown
+from aenvd.vm.policy import Policy, check_destination
 
 FORK_LIMIT = 100
+RULE_LIMIT = 1024
+_RESERVED_MOUNTS = ("/dev", "/proc", "/sys", "/run/aenv")
 _VARIABLE_LIMIT = (128 << 10) - 1  # Linux runs no program with a longer one
 
 Timeout = Annotated[int, Between(0, 2**31 - 1)]
@@ -44,19 +52,108 @@ class Resume:
     memory_mib: MemoryMib | None = field(alias="memoryMB", default=None)
 
 
+def _check_allowed(text: str) -> None:
+    check_destination(text)
+    if ":" in text:
+        raise ValueError("is IPv6, and sandboxes have no IPv6 route")
+
+
+def _check_count(entries: tuple[object, ...]) -> None:
+    if len(entries) > RULE_LIMIT:
+        raise ValueError(f"must have at most {RULE_LIMIT} entries, not {len(entries)}")
+
+
+def _check_host_mask(text: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9._:\[\]-]{0,260}", text.replace("${PORT}", "1")):
+        raise ValueError(f"must be a host, in which ${{PORT}} may stand, not {shown(text)}")
+
+
+@frozen
+class EgressRules:
+    allow: Annotated[tuple[Annotated[str, _check_allowed], ...], _check_count] = field(
+        alias="allowOut", default=()
+    )
+    deny: Annotated[tuple[Annotated[str, check_destination], ...], _check_count] = field(
+        alias="denyOut", default=()
+    )
+    dns_servers: Annotated[tuple[Annotated[str, IPv4Address], ...], _check_count] = field(
+        alias="dnsServers", default=()
+    )
+    _proxy: Annotated[Any, only()] = field(alias="egressProxy", default=None)
+    _rules: Annotated[Any, only({})] = None
+
+    def policy(self, internet: bool) -> Policy:
+        return Policy(self.allow, self.deny, internet, self.dns_servers)
+
+
+@frozen
+class UpdateNetwork(EgressRules):
+    allow_internet_access: bool = True
+
+
+@frozen
+class Network(EgressRules):
+    public: bool = field(alias="allowPublicTraffic", default=True)
+    host_mask: Annotated[str, _check_host_mask] = field(alias="maskRequestHost", default="")
+    https_ports: Annotated[tuple[Annotated[int, Between(1, 65535)], ...], _check_count] = field(
+        alias="httpsPorts", default=()
+    )
+    reaches_loopback: bool = field(alias="exposeLocalhostPorts", default=True)
+
+
+@frozen
+class AutoResume:
+    enabled: bool = False
+
+
+def check_mount_path(text: str) -> str:
+    path = "/" + posixpath.normpath(text).lstrip("/")
+    reserved = any(
+        f"{path}/".startswith(f"{each}/") or each.startswith(f"{path}/") for each in _RESERVED_MOUNTS
+    )
+    if not text.startswith("/") or path == "/" or reserved or len(path) > 1024:
+        raise ValueError(f"must be an absolute path outside {', '.join(_RESERVED_MOUNTS)}, not {shown(text)}")
+    return path
+
+
+@frozen
+class VolumeMount:
+    name: str
+    path: Annotated[str, check_mount_path]
+
+
+def _check_mounts(mounts: tuple[VolumeMount, ...]) -> None:
+    if len(mounts) > MOST_MOUNTS:
+        raise ValueError(f"must be at most {MOST_MOUNTS}, not {len(mounts)}")
+    paths = sorted(f"{check_mount_path(mount.path)}/" for mount in mounts)
+    if any(inner.startswith(outer) for outer, inner in pairwise(paths)):
+        raise ValueError("must not share a path, or lie one inside another")
+
+
+@frozen
+class NewVolume:
+    name: str
+    quota_mib: Annotated[int, Between(1, 1 << 30)] | None = field(alias="quotaMB", default=None)
+
+
+@frozen
+class SetRetention:
+    retention: Seconds | None = field(alias="pausedRetentionSeconds", default=None)
+
+
 @frozen
 class Create(Resume):
     template: str = field(alias="templateID", default=BASE)
     metadata: dict[str, str] = field(factory=dict)
     environment: Environment = field(alias="envVars", factory=dict)
     auto_pause: bool | None = field(alias="autoPause", default=None)
-    _auto_pause_memory: Annotated[bool, only(True)] = field(alias="autoPauseMemory", default=True)
-    _auto_resume: Annotated[Any, only({}, {"enabled": False})] = field(alias="autoResume", default=None)
-    _retention: Annotated[Any, only()] = field(alias="pausedRetentionSeconds", default=None)
-    _allow_internet_access: Annotated[bool, only(True)] = True
-    _network: Annotated[Any, only({}, {"allowPublicTraffic": True})] = None
-    _volumes: Annotated[Any, only([])] = field(alias="volumeMounts", default=None)
-    _extension: Annotated[Any, only({})] = field(alias="customExtensionParams", default=None)
+    auto_pause_memory: bool = field(alias="autoPauseMemory", default=True)
+    auto_resume: AutoResume = field(alias="autoResume", default=AutoResume())
+    retention: Seconds | None = field(alias="pausedRetentionSeconds", default=None)
+    allow_internet_access: bool = True
+    network: Network = Network()
+    volumes: Annotated[tuple[VolumeMount, ...], _check_mounts] = field(alias="volumeMounts", default=())
+    extension: dict[str, Any] = field(alias="customExtensionParams", factory=dict)
     _mcp: Annotated[Any, only()] = None
     _iam: Annotated[Any, only({})] = None
 
@@ -75,7 +172,7 @@ class Refresh:
 class Pause:
     memory: bool = True
     require_healthy_guest: bool = field(alias="requireHealthyGuest", default=False)
-    _retention: Annotated[Any, only()] = field(alias="pausedRetentionSeconds", default=None)
+    retention: Seconds | None = field(alias="pausedRetentionSeconds", default=None)
 
 
 @frozen

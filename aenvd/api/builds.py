@@ -4,10 +4,10 @@ from quart import Blueprint, Response, current_app, request
 from quart.typing import ResponseReturnValue
 
 from aenvd.api import recipes
-from aenvd.api.exchange import whole_number
 from aenvd.api.failures import printable
 from aenvd.api.requests import PAGE_LIMIT, body, builder, node, timestamp
 from aenvd.image.builds import Build, Line
+from aenvd.proxy.exchange import whole_number
 from aenvd.snap.catalog import DEFAULT_TAG, check_tag, split_reference
 from aenvd.tasks import in_thread
 

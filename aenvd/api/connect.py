@@ -10,10 +10,10 @@ import trio
 from attrs import frozen
 from werkzeug.exceptions import UnsupportedMediaType
 
-from aenvd.api.exchange import Exchange, encode_json, parse_json, whole_number
 from aenvd.api.failures import failure_for
 from aenvd.api.requests import parse_request
 from aenvd.errors import DeadlineExceeded, GuestGone, InvalidRequest, TooLarge, Unauthenticated
+from aenvd.proxy.exchange import Exchange, encode_json, parse_json, whole_number
 from aenvd.sandbox.guest import Session
 from aenvd.sandbox.sandbox import Sandbox
 from aenvd.tasks import deadline

@@ -5,21 +5,23 @@ from typing import Any
 
 import trio
 from hypercorn.typing import ASGIReceiveEvent, ASGISendEvent
-from quart import request
+from quart import Response, g, request
 from quart.typing import ResponseReturnValue
 from quart_trio import QuartTrio
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 
-from aenvd.api import builds, sandboxes, snapshots, templates
+from aenvd import metrics
+from aenvd.api import builds, creation, nodes, observation, sandboxes, snapshots, templates, volumes
 from aenvd.api.archives import Archives
-from aenvd.api.exchange import Exchange
 from aenvd.api.failures import failure_for
 from aenvd.errors import Unauthenticated
 from aenvd.image.builder import Builder
+from aenvd.proxy.exchange import Exchange
 from aenvd.sandbox.node import Node
 from aenvd.strict import shown
 
 BODY_LIMIT = 1 << 20
+KEYLESS_PATHS = ("/metrics", "/openapi.yaml")
 
 
 async def _report(error: Exception) -> ResponseReturnValue:
@@ -27,6 +29,23 @@ async def _report(error: Exception) -> ResponseReturnValue:
         error.description = f"there is no route for {request.method} {shown(request.path)}"
     failure = failure_for(error)
     return failure.as_http(), failure.status, failure.headers
+
+
+BLUEPRINTS = [
+    module.routes
+    for module in (creation, sandboxes, observation, snapshots, templates, builds, volumes, nodes)
+]
+
+
+async def _begin() -> None:
+    g.began = trio.current_time()
+
+
+async def _count(response: Response) -> Response:
+    if request.url_rule:
+        labels = (request.method, request.url_rule.rule, response.status_code)
+        metrics.REQUEST_SECONDS.labels(*labels).observe(trio.current_time() - g.began)
+    return response
 
 
 class ControlPlane:
@@ -37,7 +56,9 @@ class ControlPlane:
         self._quart.url_map.merge_slashes = False
         self._quart.extensions.update(node=node, builder=builder, archives=self.archives)
         self._quart.register_error_handler(Exception, _report)
-        for routes in (sandboxes.routes, snapshots.routes, templates.routes, builds.routes):
+        self._quart.before_request(_begin)
+        self._quart.after_request(_count)
+        for routes in BLUEPRINTS:
             self._quart.register_blueprint(routes)
 
     def check_key(self, exchange: Exchange) -> None:

@@ -1,38 +1,99 @@
 """What E2B's envd offers on a guest's port 49983. Here it runs on the host, over the link to the agent."""
 
+import base64
+import hashlib
 import hmac
+import time
 
 from werkzeug import exceptions
 
 from aenvd.api import file_transfer, filesystem_service, process_service
 from aenvd.api.connect import serve_rpc
-from aenvd.api.exchange import Exchange
-from aenvd.api.failures import SANDBOX_NOT_FOUND
-from aenvd.errors import GuestGone, Unauthenticated
+from aenvd.errors import GuestError, Unauthenticated
+from aenvd.proxy.exchange import Exchange, whole_number
+from aenvd.proxy.routing import Route
 from aenvd.sandbox.node import Node
 from aenvd.sandbox.sandbox import Sandbox
 from aenvd.strict import shown
 
-PORT = "49983"
+PORT = 49983
+METHODS = {**process_service.METHODS, **filesystem_service.METHODS}
 
-_METHODS = {**process_service.METHODS, **filesystem_service.METHODS}
+# Safe for any origin, since every request needs a token that a browser would not add by itself.
+_CORS = {"Access-Control-Allow-Origin": "*", "Access-Control-Expose-Headers": "*"}
+_PREFLIGHT = {"Access-Control-Allow-Methods": "*", "Access-Control-Allow-Headers": "*, Authorization"}
 
 
-async def _dispatch(exchange: Exchange, sandbox: Sandbox) -> None:
-    guest = sandbox.guest
-    if exchange.headers.get("e2b-sandbox-port", PORT) != PORT:
-        raise exceptions.NotImplemented(f"this release of aenvd reaches only a sandbox's port {PORT}")
-    if exchange.path == "/health":
+def _is_signed_with(exchange: Exchange, query: dict[str, str], token: str) -> bool:
+    operation, expiry = "read" if exchange.method == "GET" else "write", query.get("signature_expiration")
+    parts = [
+        query.get("path", ""),
+        operation,
+        query.get("username", ""),
+        token,
+        *([expiry] if expiry else []),
+    ]
+    expected = b"v1_" + base64.b64encode(hashlib.sha256(":".join(parts).encode()).digest()).rstrip(b"=")
+    return hmac.compare_digest(query["signature"].encode(), expected)
+
+
+def route_by_signature(exchange: Exchange, node: Node) -> Route | None:
+    """With E2B_SANDBOX_URL set, a signed URL names no sandbox."""
+    if exchange.path != "/files" or "signature" not in (query := exchange.query):
+        return None
+    exchange.reply_headers |= _CORS
+    for record in node.records():
+        if _is_signed_with(exchange, query, record.access_token):
+            return Route(record.id, PORT, b"/files")
+    raise Unauthenticated("the signature is wrong, or its sandbox is gone")
+
+
+def _authenticate(exchange: Exchange, path: str, token: str) -> None:
+    given, query = exchange.headers.get("x-access-token", ""), exchange.query
+    if path == "/files" and "signature" in query and not given:
+        if not _is_signed_with(exchange, query, token):
+            raise Unauthenticated("the signature is wrong")
+        expiry = query.get("signature_expiration")
+        if expiry and whole_number(expiry, "signature_expiration") < int(time.time()):
+            raise Unauthenticated("signature is already expired")
+    elif not hmac.compare_digest(given.encode(), token.encode()):
+        raise Unauthenticated(
+            f"the sandbox's access token (X-Access-Token) is {'wrong' if given else 'missing'}"
+        )
+
+
+async def _usage(sandbox: Sandbox) -> dict[str, object]:
+    await sandbox.journal.sample(sandbox.guest)
+    if not sandbox.journal.samples:
+        raise GuestError("the guest did not report its use")
+    sample = sandbox.journal.samples[-1]
+    return {
+        "ts": int(sample.at.timestamp()),
+        "cpu_count": sandbox.record.snapshot.vcpus,
+        "cpu_used_pct": sample.cpu_percent,
+        "mem_total": sample.memory_total,
+        "mem_used": sample.memory_used,
+        "mem_cache": sample.memory_cached,
+        "disk_used": sample.disk_used,
+        "disk_total": sample.disk_total,
+    }
+
+
+async def serve(exchange: Exchange, sandbox: Sandbox, path: str) -> None:
+    exchange.reply_headers |= _CORS
+    if exchange.method == "OPTIONS":
+        await exchange.reply(204, headers=_PREFLIGHT)
+        return
+    if path == "/health":  # asking whether it runs does not wake it
+        _ = sandbox.guest
         await exchange.reply(204)
         return
-    token = exchange.headers.get("x-access-token", "")
-    if not hmac.compare_digest(token.encode(), sandbox.record.access_token.encode()):
-        raise Unauthenticated(
-            f"the sandbox's access token (X-Access-Token) is {'wrong' if token else 'missing'}"
-        )
-    match exchange.method, exchange.path:
-        case "POST", path if path in _METHODS:
-            await serve_rpc(exchange, _METHODS[path], sandbox)
+    _authenticate(exchange, path, sandbox.record.access_token)
+    await sandbox.wake()
+    guest = sandbox.guest
+    match exchange.method, path:
+        case "POST", _ if path in METHODS:
+            await serve_rpc(exchange, METHODS[path], sandbox)
         case "GET", "/files":
             await file_transfer.download(exchange, guest)
         case "POST", "/files":
@@ -41,17 +102,7 @@ async def _dispatch(exchange: Exchange, sandbox: Sandbox) -> None:
             await exchange.reply(
                 200, {**guest.defaults.environment, **process_service.identity_variables(sandbox)}
             )
+        case "GET", "/metrics":
+            await exchange.reply(200, await _usage(sandbox))
         case _:
-            raise exceptions.NotFound(f"a sandbox has no route for {exchange.method} {shown(exchange.path)}")
-
-
-async def serve(exchange: Exchange, node: Node, sandbox_id: str) -> None:
-    try:
-        sandbox = node.find(sandbox_id)
-        if sandbox is None:
-            raise GuestGone(SANDBOX_NOT_FOUND)
-        await _dispatch(exchange, sandbox)
-    except GuestGone:
-        # A stream is cut instead. Clients then ask /health, and get this.
-        if not exchange.started:
-            await exchange.reply(502, {"code": 502, "message": SANDBOX_NOT_FOUND, "sandboxId": sandbox_id})
+            raise exceptions.NotFound(f"a sandbox has no route for {exchange.method} {shown(path)}")

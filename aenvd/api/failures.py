@@ -14,11 +14,14 @@ _BY_TYPE: dict[type[Exception], tuple[int, str]] = {
     errors.TooLarge: (413, "invalid_argument"),
     errors.InvalidRequest: (400, "invalid_argument"),
     errors.Unauthenticated: (401, "unauthenticated"),
+    errors.Forbidden: (403, "permission_denied"),
     errors.NotFound: (404, "not_found"),
     errors.AlreadyExists: (409, "already_exists"),
     errors.Conflict: (409, "failed_precondition"),
     errors.DeadlineExceeded: (504, "deadline_exceeded"),
     errors.Unavailable: (503, "unavailable"),
+    errors.AtCapacity: (429, "resource_exhausted"),
+    errors.HookFailed: (502, "unavailable"),
     errors.DiskFull: (507, "resource_exhausted"),
     errors.RegistryDown: (502, "unavailable"),
     errors.GuestGone: (502, "unavailable"),
@@ -49,7 +52,7 @@ class Failure:
     @property
     def headers(self) -> dict[str, str]:
         # The SDKs repeat a request after most 5xx, and a second snapshot or fork is not wanted.
-        return {"Retry-After": "1"} if self.status == 503 else {"Should-Retry": "false"}
+        return {"Retry-After": "1"} if self.status in (429, 503) else {"Should-Retry": "false"}
 
     def as_http(self) -> dict[str, object]:
         reason = {"error_code": self.reason} if self.reason else {}

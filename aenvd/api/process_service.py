@@ -4,6 +4,7 @@ import base64
 import errno
 import json
 import os
+import shlex
 import signal
 from contextlib import suppress
 from typing import Annotated, Any, Literal
@@ -13,8 +14,8 @@ from attrs import evolve, field, frozen
 
 from aenvd.api.bodies import Environment
 from aenvd.api.connect import Method, Rpc
-from aenvd.api.exchange import encode_json
 from aenvd.errors import InvalidRequest, NotFound
+from aenvd.proxy.exchange import encode_json
 from aenvd.sandbox.sandbox import Sandbox
 from aenvd.strict import Between, shown
 from aenvd.vm.link import GuestOsError
@@ -148,6 +149,7 @@ async def _relay(rpc: Rpc, process: Attachment) -> None:
         await rpc.send(
             {"event": {"data": {_STREAM_NAMES[output.stream]: base64.b64encode(output.data).decode()}}}
         )
+    rpc.sandbox.journal.note("Process ended", pid=process.pid, status=_ending(output)["status"])
     await rpc.send({"event": {"end": _ending(output)}})
 
 
@@ -174,6 +176,7 @@ async def start(rpc: Rpc) -> None:
     )
     try:
         async with session.spawn(command) as process:
+            rpc.sandbox.journal.note("Process started", pid=process.pid, command=shlex.join(command.argv))
             await _relay(rpc, process)
     except GuestOsError as error:
         raise await _why_not_started(rpc, command, error) from None

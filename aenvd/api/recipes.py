@@ -1,6 +1,5 @@
 """The bodies of the requests about images and templates, in E2B's and AgentENV's spellings."""
 
-import posixpath
 import re
 from collections.abc import Callable
 from functools import partial
@@ -8,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from attrs import field, frozen
 
-from aenvd.api.bodies import Create, check_environment, only
+from aenvd.api.bodies import Create, check_environment, check_mount_path, only
 from aenvd.config import DiskMib, MemoryMib, VcpuCount
 from aenvd.errors import InvalidRequest
 from aenvd.files import MIB
@@ -17,8 +16,6 @@ from aenvd.image.pull import amazon_login
 from aenvd.snap.logins import Login
 from aenvd.snap.manifest import Mount
 from aenvd.strict import Between, shown
-
-_RESERVED_MOUNTS = ("/dev", "/proc", "/sys", "/run/aenv")
 
 
 def files_upload(hash: str) -> str:
@@ -144,7 +141,7 @@ class AttachedDrive:
     id: str = field(alias="driveID")
     source: DriveSource = field()
     read_only: bool = field(alias="readOnly", default=True)
-    path: str = field(alias="mountPath", default="")
+    path: Annotated[str, check_mount_path] = field(alias="mountPath", default="")
     sub_path: str = field(alias="subPath", default="")
     disk_mib: DiskMib | None = field(alias="diskSizeMB", default=None)
 
@@ -159,19 +156,6 @@ class AttachedDrive:
         return cold.Drive(
             self.source.image, in_bytes(self.disk_mib), Mount(path, self.read_only, self.sub_path.strip("/"))
         )
-
-
-def check_mount_path(text: str) -> str:
-    path = "/" + posixpath.normpath(text).lstrip("/")
-    if (
-        not text.startswith("/")
-        or path == "/"
-        or any(f"{path}/".startswith(f"{each}/") for each in _RESERVED_MOUNTS)
-    ):
-        raise ValueError(
-            f"must be mounted at an absolute path outside {', '.join(_RESERVED_MOUNTS)}, not {shown(text)}"
-        )
-    return path
 
 
 def _check_drives(drives: tuple[AttachedDrive, ...]) -> None:
@@ -189,7 +173,7 @@ class ColdStart(Create):
     drives: Annotated[tuple[AttachedDrive, ...], _check_drives] = field(alias="attachedDrives", default=())
     start: str | None = field(alias="startCmd", default=None)
     ready: str | None = field(alias="readyCmd", default=None)
-    _internet: Annotated[bool, only(True)] = field(alias="allowInternetAccess", default=True)
+    internet: bool = field(alias="allowInternetAccess", default=True)
     _boot_arguments: Annotated[Any, only("")] = field(alias="extraBootArgs", default=None)
 
 

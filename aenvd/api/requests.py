@@ -7,9 +7,9 @@ from typing import TypeVar
 
 from quart import Response, current_app, jsonify, request
 
-from aenvd.api.exchange import parse_json, whole_number
 from aenvd.errors import InvalidRequest
 from aenvd.image.builder import Builder
+from aenvd.proxy.exchange import parse_json, whole_number
 from aenvd.sandbox.node import Node
 from aenvd.strict import parse, shown
 

@@ -1,62 +1,22 @@
 """The lifecycle routes, in both of E2B's generations."""
 
+from typing import Any
+
 from quart import Blueprint, Response, jsonify, request
 from quart.typing import ResponseReturnValue
 
 from aenvd.api import bodies, shapes
+from aenvd.api.creation import timeout_or_default
 from aenvd.api.failures import failure_for
 from aenvd.api.listing import POSITION_PREFIX, matching_records, position
-from aenvd.api.recipes import ColdStart, in_bytes
-from aenvd.api.requests import body, no_content, node, page, page_size, page_start
+from aenvd.api.requests import body, no_content, node, page, page_size, page_start, parse_request
 from aenvd.errors import InvalidRequest
-from aenvd.image.cold import Drive, cold_start
+from aenvd.proxy.exchange import parse_json
 from aenvd.sandbox.lifecycle import State
-from aenvd.sandbox.node import Wish
-from aenvd.sandbox.records import OnExpiry
+from aenvd.sandbox.records import FOR_EVER
 from aenvd.sandbox.sandbox import Sandbox
 
 routes = Blueprint("sandboxes", __name__)
-
-_USUAL_TIMEOUT, _FIRST_GENERATION_TIMEOUT = 300, 15
-_ON_EXPIRY: dict[bool | None, OnExpiry] = {True: "pause", False: "kill", None: "default"}
-
-
-def _timeout(asked: int | None, *, short: bool = False) -> int:
-    if asked is not None:
-        return asked
-    configured = node().host.config.orchestrator.default_sandbox_timeout_secs
-    return configured or (_FIRST_GENERATION_TIMEOUT if short else _USUAL_TIMEOUT)
-
-
-def _wish(asked: bodies.Create) -> Wish:
-    if "Idempotency-Key" in request.headers:
-        raise InvalidRequest("Idempotency-Key is not supported by this release of aenvd")
-    return Wish(
-        timeout=_timeout(asked.timeout, short=request.path == "/sandboxes"),
-        metadata=asked.metadata,
-        environment=asked.environment,
-        on_expiry=_ON_EXPIRY[asked.auto_pause],
-        vcpus=asked.vcpus,
-        memory_mib=asked.memory_mib,
-    )
-
-
-def _created(sandbox: Sandbox) -> ResponseReturnValue:
-    return shapes.handle(sandbox.record), 201, {"X-Agentenv-Sandbox-Id": sandbox.id}
-
-
-@routes.post("/sandboxes")
-@routes.post("/v2/sandboxes")
-async def create() -> ResponseReturnValue:
-    asked = await body(bodies.Create)
-    return _created(await node().create(asked.template, _wish(asked), reboot=not asked.memory))
-
-
-@routes.post("/sandboxes-cold")
-async def create_from_image() -> ResponseReturnValue:
-    asked = await body(ColdStart)
-    drives = [Drive(asked.image, in_bytes(asked.disk_mib)), *(each.drive() for each in asked.drives)]
-    return _created(await cold_start(node(), drives, _wish(asked), asked.start, asked.ready))
 
 
 @routes.get("/sandboxes")
@@ -92,7 +52,7 @@ async def connect(id: str) -> ResponseReturnValue:
         raise InvalidRequest(f"a sandbox keeps its size, {size[0]} vCPUs and {size[1]} MiB")
     resuming = request.path.endswith("/resume")
     was_paused = await sandbox.connect(
-        _timeout(asked.timeout), reboot=not asked.memory, only_if_paused=resuming
+        timeout_or_default(asked.timeout), reboot=not asked.memory, only_if_paused=resuming
     )
     return shapes.handle(sandbox.record), 201 if was_paused else 200
 
@@ -107,21 +67,26 @@ async def set_timeout(id: str) -> Response:
 @routes.post("/sandboxes/<id>/refreshes")
 async def refresh(id: str) -> Response:
     asked = await body(bodies.Refresh)
-    await (await node().get(id)).set_timeout(_timeout(asked.duration, short=True), may_shorten=False)
+    await (await node().get(id)).set_timeout(
+        timeout_or_default(asked.duration, short=True), may_shorten=False
+    )
     return no_content()
 
 
 @routes.post("/sandboxes/<id>/pause")
 async def pause(id: str) -> Response:
     asked = await body(bodies.Pause)
-    await (await node().get(id)).pause(memory=asked.memory, only_if_healthy=asked.require_healthy_guest)
+    sandbox = await node().get(id)
+    await sandbox.pause(memory=asked.memory, only_if_healthy=asked.require_healthy_guest)
+    if asked.retention:
+        await sandbox.set_retention(asked.retention)
     return no_content()
 
 
 @routes.post("/sandboxes/<id>/fork")
 async def fork(id: str) -> ResponseReturnValue:
     asked = await body(bodies.Fork)
-    children = await node().fork(await node().get(id), asked.count, _timeout(asked.timeout))
+    children = await node().fork(await node().get(id), asked.count, timeout_or_default(asked.timeout))
     return [
         {"sandbox": shapes.handle(child.record)}
         if isinstance(child, Sandbox)
@@ -145,3 +110,28 @@ async def set_balloon(id: str) -> Response:
 @routes.get("/sandboxes/<id>/balloon")
 async def describe_balloon(id: str) -> ResponseReturnValue:
     return {"actualMB": await (await node().get(id)).balloon()}
+
+
+@routes.put("/sandboxes/<id>/network")
+async def set_network(id: str) -> Response:
+    asked = await body(bodies.UpdateNetwork)
+    await (await node().get(id)).set_policy(asked.policy(asked.allow_internet_access))
+    return no_content()
+
+
+@routes.put("/sandboxes/<id>/paused-retention")
+async def set_retention(id: str) -> Response:
+    asked = await body(bodies.SetRetention)
+    await (await node().get(id)).set_retention(asked.retention or FOR_EVER)
+    return no_content()
+
+
+@routes.get("/sandboxes/<id>/custom-extension-params")
+async def describe_extension(id: str) -> Response:
+    return jsonify((await node().get(id)).record.options.extension)
+
+
+@routes.patch("/sandboxes/<id>/custom-extension-params")
+async def patch_extension(id: str) -> Response:
+    patch = parse_request(dict[str, Any], parse_json(await request.get_data()))
+    return jsonify(await (await node().get(id)).patch_extension(patch))

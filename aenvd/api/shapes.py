@@ -3,7 +3,7 @@
 from aenvd.api.requests import node, timestamp
 from aenvd.files import MIB
 from aenvd.sandbox.lifecycle import State
-from aenvd.sandbox.records import Record, Stop
+from aenvd.sandbox.records import Options, Record, Stop
 
 # Clients turn features on by this number.
 ENVD_VERSION = "0.6.13"
@@ -20,31 +20,64 @@ def _identity(record: Record) -> dict[str, object]:
     }
 
 
+def _size(record: Record) -> dict[str, object]:
+    return {"cpuCount": record.snapshot.vcpus, "memoryMB": record.snapshot.memory_mib}
+
+
 def handle(record: Record) -> dict[str, object]:
-    return {**_identity(record), "envdAccessToken": record.access_token}
+    shape = {**_identity(record), **_size(record), "envdAccessToken": record.access_token}
+    if domain := node().host.config.sandbox_domain:
+        shape["domain"] = domain
+    if not record.options.ingress.public:
+        shape["trafficAccessToken"] = record.traffic_token
+    return shape
+
+
+def _retention(record: Record) -> int | None:
+    if record.options.retention is not None:
+        return record.options.retention or None
+    by_default = record.options.on_expiry == "default" and (record.state is State.RUNNING or record.delete_at)
+    return node().host.config.orchestrator.expired_retention_secs if by_default else None
 
 
 def listed(record: Record) -> dict[str, object]:
-    by_default = record.options.on_expiry == "default" and (record.state is State.RUNNING or record.delete_at)
     return {
         **_identity(record),
+        **_size(record),
         "state": record.state,
         "startedAt": timestamp(record.started_at),
         "endAt": timestamp(record.end_at),
-        "cpuCount": record.snapshot.vcpus,
-        "memoryMB": record.snapshot.memory_mib,
         "diskSizeMB": record.snapshot.disks[0].size // MIB,
         "metadata": dict(record.options.metadata),
-        "pausedRetentionSeconds": node().host.config.orchestrator.expired_retention_secs
-        if by_default
-        else None,
+        "volumeMounts": [{"name": mount.name, "path": mount.path} for mount in record.options.volumes],
+        "pausedRetentionSeconds": _retention(record),
         "expiresAt": record.delete_at and timestamp(record.delete_at),
     }
 
 
+def _network(options: Options) -> dict[str, object]:
+    egress, ingress = options.egress, options.ingress
+    chosen = {
+        "allowOut": egress.allow,
+        "denyOut": egress.deny,
+        "dnsServers": egress.dns_servers,
+        "maskRequestHost": ingress.host_mask,
+        "httpsPorts": ingress.https_ports,
+    }
+    flags = {"allowPublicTraffic": ingress.public, "exposeLocalhostPorts": ingress.reaches_loopback}
+    return {**flags, **{key: value for key, value in chosen.items() if value}}
+
+
 def detail(record: Record) -> dict[str, object]:
-    on_timeout = "kill" if record.options.on_expiry == "kill" else "pause"
-    shape = {**listed(record), **handle(record), "lifecycle": {"onTimeout": on_timeout, "autoResume": False}}
+    options = record.options
+    on_timeout = "kill" if options.on_expiry == "kill" else "pause"
+    shape = {
+        **listed(record),
+        **handle(record),
+        "lifecycle": {"onTimeout": on_timeout, "autoResume": options.wakes_for is not None},
+        "allowInternetAccess": options.egress.internet,
+        "network": _network(options),
+    }
     if record.state is State.PAUSED:
         shape["pauseMode"] = "full" if record.snapshot.memory else "filesystem"
     if record.last_stop:

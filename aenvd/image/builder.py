@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 import trio
 from attrs import evolve
 
+from aenvd import metrics
 from aenvd.errors import AenvError, Conflict, InvalidRequest, StepFailed, StorageError
 from aenvd.files import MIB
 from aenvd.image.builds import HEARTBEAT_SECONDS, Build, Builds, Line
@@ -14,7 +15,7 @@ from aenvd.image.recipe import Recipe, with_startup
 from aenvd.image.steps import Workbench
 from aenvd.log import log
 from aenvd.sandbox.node import Node
-from aenvd.sandbox.sandbox import check_memory_can_run, disks_alone
+from aenvd.sandbox.rebooting import check_memory_can_run, disks_alone
 from aenvd.sandbox.templates import BASE, hold_template
 from aenvd.sandbox.variants import make_variant, sized, variant_key
 from aenvd.snap import lsmt
@@ -173,6 +174,7 @@ class Builder:
         finally:
             job.end_step()
             build = job.state().failing(job.step, cause) if cause else evolve(job.state(), status="ready")
+            metrics.BUILDS.labels(build.status).inc()
             log.info("build ended", template=build.name, build=build.id, status=build.status, cause=cause)
             saved = await despite_cancellation(self._save(build))
         while not saved:

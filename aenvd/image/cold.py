@@ -28,6 +28,7 @@ async def cold_start(
 ) -> Sandbox:
     """The first drive is the root."""
     host = node.host
+    node.check_room()
     with host.store.holder() as holder:
         images: list[Snapshot] = []
         async with node.unless_draining():

@@ -32,7 +32,6 @@ def _confine(empty_folder: str) -> None:
     os.setgid(_UID)
     os.setuid(_UID)
     resource.setrlimit(resource.RLIMIT_NPROC, (0, 0))
-    linux.die_with_parent()
 
 
 def convert(archive: BufferedReader, parent: int, output: int, diff_id: str) -> None:

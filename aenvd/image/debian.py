@@ -22,7 +22,9 @@ from aenvd.snap.manifest import Blob
 SUITE = "trixie"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
-_PACKAGES = "bash,sudo,python3,git,curl,ca-certificates,iproute2,procps,kmod,netbase,tzdata"
+BASE_PACKAGES = (
+    "bash,sudo,python3,python-is-python3,git,curl,ca-certificates,iproute2,procps,kmod,netbase,tzdata"
+)
 _BOOT_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "ext4")
 _MODULES_DISK_SIZE = 256 * MIB
 _FILES = {**RUNTIME_FILES, "/etc/sudoers.d/user": sudoers_rule("user")}
@@ -84,7 +86,7 @@ def build_debian_parts(folder: Path) -> None:
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         root, kernel_root = Path(scratch, "root"), Path(scratch, "kernel")
         with step(f"Installing Debian {SUITE} for the base template"):
-            tree = bootstrap(root, _PACKAGES, f"linux-image-cloud-{architecture}", kernel_root)
+            tree = bootstrap(root, BASE_PACKAGES, f"linux-image-cloud-{architecture}", kernel_root)
             _customize(root)
         with step("Packing the root filesystem and the kernel"):
             base = _make_layer(root, BASE_DISK_SIZE, folder, "base")

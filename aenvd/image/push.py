@@ -9,7 +9,7 @@ from aenvd.files import MIB
 from aenvd.image.oci import OVERLAYBD, Reference, host_architecture
 from aenvd.sandbox.host import compatibility
 from aenvd.sandbox.node import Node
-from aenvd.sandbox.sandbox import disks_alone
+from aenvd.sandbox.rebooting import disks_alone
 from aenvd.sandbox.templates import hold_template
 from aenvd.snap.blobs import digest_of
 from aenvd.snap.distribution import OCI_MANIFEST, Repository

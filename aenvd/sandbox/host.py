@@ -12,6 +12,7 @@ from attrs import frozen
 from aenvd.config import Config, split_address
 from aenvd.errors import SetupError
 from aenvd.sandbox.claim import Claim
+from aenvd.sandbox.hooks import Hooks
 from aenvd.sandbox.kit import Kit
 from aenvd.sandbox.staging import Staging
 from aenvd.snap import ublk
@@ -22,9 +23,9 @@ from aenvd.snap.store import Store
 from aenvd.snap.views import Views
 from aenvd.snap.workers import Workers
 from aenvd.tasks import background, in_thread
-from aenvd.vm.dns import DnsForwarder
 from aenvd.vm.machine import Vmm
 from aenvd.vm.network import Network, open_network
+from aenvd.volume.store import Volumes
 
 
 @cache
@@ -61,6 +62,8 @@ class Host:
     views: Views
     network: Network
     staging: Staging
+    volumes: Volumes
+    hooks: Hooks
 
 
 @asynccontextmanager
@@ -76,16 +79,20 @@ async def open_host(config: Config, claim: Claim, kit: Kit) -> AsyncIterator[Hos
         mark = int.from_bytes(hashlib.sha256(f"{claim.node_id} {config.home}".encode()).digest()[:8])
         ublk.keep_udev_away()
         await in_thread(ublk.delete_marked_devices, mark)
-    egress = config.network.egress
+    egress, resolvers = (
+        config.network.egress,
+        [split_address(each, 53) for each in config.network.dns_servers],
+    )
     async with (
-        open_network(claim.number, egress.always_denied_cidrs, egress.allowed_cidrs) as network,
+        open_network(claim.number, egress.always_denied_cidrs, egress.allowed_cidrs, resolvers) as network,
         background() as services,
     ):
         workers = Workers(services, claim.runtime, config)
-        resolvers = [split_address(server, 53) for server in config.network.dns_servers]
-        await services.start(DnsForwarder(network.router, resolvers).serve)
         devices = Devices(store, workers, mark)
         views = Views(store, devices, claim.flat_cache)
         await views.account()
-        async with aclosing(views):
-            yield Host(config, claim, kit, store, devices, views, network, Staging(claim.staging))
+        volumes = Volumes(config.path(config.volume.store_path))
+        async with aclosing(views), aclosing(Hooks(config.custom_extension)) as hooks:
+            yield Host(
+                config, claim, kit, store, devices, views, network, Staging(claim.staging), volumes, hooks
+            )

@@ -7,19 +7,22 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 
-from attrs import evolve
+from attrs import define, evolve, field
 
 from aenvd.errors import GuestError, TooLarge, VmError
 from aenvd.files import MIB, opened, opened_untrusted, storage_errors, write_at
 from aenvd.sandbox.furnishing import furnish
 from aenvd.sandbox.guest import Guest
 from aenvd.sandbox.host import Host, compatibility
+from aenvd.sandbox.mounts import Mounts
+from aenvd.sandbox.records import Options
 from aenvd.sandbox.staging import IN_MEMORY, ON_DISK
 from aenvd.snap.devices import AttachedDisk, Export
 from aenvd.snap.layer import layer_from_sparse_file
 from aenvd.snap.manifest import Blob, Layers, Memory, Snapshot, new_id, now
 from aenvd.snap.store import Holder
 from aenvd.tasks import background, deadline, despite_cancellation, in_thread
+from aenvd.vm.egress import Egress
 from aenvd.vm.filesystem import Sync
 from aenvd.vm.jail import Jail, open_jail
 from aenvd.vm.link import Link
@@ -42,29 +45,31 @@ def _store_state(state: Path, target: Path) -> None:
         write_at(fd, content, 0)
 
 
+@define(eq=False)
 class Instance:
     """Its owner must run one capture or `replace` at a time."""
 
-    def __init__(
-        self,
-        host: Host,
-        vmm: Vmm,
-        origin: Snapshot,
-        holder: Holder,
-        disks: list[AttachedDisk],
-        jail: Jail,
-        vm: Machine,
-        guest: Guest,
-        exports: list[Export],
-    ) -> None:
-        self.vm, self.guest, self.exports = vm, guest, exports
-        # The sealed layers so far: each disk's, then the memory's.
+    vm: Machine
+    guest: Guest
+    egress: Egress
+    exports: list[Export]
+    _host: Host
+    _vmm: Vmm
+    _last: Snapshot
+    _holder: Holder
+    _disks: list[AttachedDisk]
+    _jail: Jail
+    _mounts: Mounts
+    # The sealed layers so far: each disk's, then the memory's.
+    stacks: list[Layers] = field(init=False)
+    _modules: Blob = field(init=False)
+    # Diffs that are not layers yet. A VMM writes a change once, so these outlast a failed capture.
+    _staged: list[Path] = field(init=False, factory=list)
+
+    def __attrs_post_init__(self) -> None:
+        origin = self._last
         self.stacks = [*(disk.layers for disk in origin.disks), origin.memory.layers if origin.memory else ()]
-        self._host, self._vmm, self._holder, self._disks, self._jail = host, vmm, holder, disks, jail
-        self._last = origin
-        self._modules = _modules_for(host, origin)
-        # Diffs that are not layers yet. A VMM writes a change once, so these outlast a failed capture.
-        self._staged: list[Path] = []
+        self._modules = _modules_for(self._host, origin)
 
     @property
     def writable(self) -> tuple[str, ...]:
@@ -99,7 +104,8 @@ class Instance:
         ):
             stopped = True
             try:
-                await self.vm.pause()
+                async with self._mounts.quiet():
+                    await self.vm.pause()
                 await self._save(f"/{folder}/{name}.memory", state)
                 await self._seal_disks()
                 if carry_on:
@@ -137,7 +143,8 @@ class Instance:
             self.stacks[-1] += (await despite_cancellation(store.local_blob(name)),)
         name = holder.new_name()
         await in_thread(_store_state, self._jail.path(state), store.local_path(name))
-        return Memory(self.stacks[-1], await store.local_blob(name), self._modules, compatibility(self._vmm))
+        saved = (self.stacks[-1], await store.local_blob(name), self._modules, compatibility(self._vmm))
+        return Memory(*saved, volumes=self._mounts.ids_by_path)
 
     async def capture_disks(self, holder: Holder) -> Snapshot:
         """The disks alone, whole: the guest first writes out what it has cached. It runs on afterwards."""
@@ -180,13 +187,15 @@ async def running_instance(
     holder: Holder,
     sandbox_id: str,
     *,
+    options: Options | None = None,
     offline: bool = False,
     patience: float = 0,
 ) -> AsyncIterator[Instance]:
     """Restore `origin`, or boot it if it has no memory, and yield once its agent has answered.
 
     `holder` must hold the origin's blobs, and gains the new layers. If the VMM or a block worker fails,
-    the block raises VmmExited or StorageError. However it ends, nothing else is left.
+    the block raises VmmExited or StorageError. However it ends, nothing else is left. Only a user's
+    sandbox has `options`, and the extension hears of no other.
     """
     assert origin.vcpus
     assert origin.memory_mib
@@ -194,6 +203,11 @@ async def running_instance(
     async with AsyncExitStack() as leases:
         await host.devices.prefetch(origin)
         slot = await leases.enter_async_context(host.network.slot(offline=offline))
+        chosen, extra_arguments = options or Options(), ""
+        egress = await leases.enter_async_context(host.network.egress(slot, chosen.egress))
+        if options:
+            hooks = host.hooks.around_instance(sandbox_id, options.extension, slot, boots=not origin.memory)
+            extra_arguments = await leases.enter_async_context(hooks)
 
         async def view(layers: Layers, *, popular: bool) -> Export:
             return await leases.enter_async_context(host.views.view(layers, popular=popular))
@@ -204,7 +218,9 @@ async def running_instance(
         ]
         modules = await view((_modules_for(host, origin),), popular=True)
         exports = [modules, *(disk.export for disk in disks)]
-        start: Boot | Restore = Boot(host.kit.folder / "kernel", host.kit.folder / "initrd", origin.runs_init)
+        start: Boot | Restore = Boot(
+            host.kit.folder / "kernel", host.kit.folder / "initrd", origin.runs_init, extra_arguments
+        )
         if origin.memory:
             exports.append(await view(origin.memory.layers, popular=origin.memory.of_template))
             start = Restore(exports[-1].path, await host.store.read(origin.memory.device_state))
@@ -238,5 +254,7 @@ async def running_instance(
                     guest = Guest(link, origin.defaults)
                     if not origin.memory:
                         await furnish(guest, origin)
+                    mounts = Mounts(link, host.volumes, chosen.volumes)
+                    await mounts.start(origin.memory.volumes if origin.memory else {}, watchers)
                     starting.deadline = float("inf")
-                    yield Instance(host, vmm, origin, holder, disks, jail, vm, guest, exports)
+                    yield Instance(vm, guest, egress, exports, host, vmm, origin, holder, disks, jail, mounts)

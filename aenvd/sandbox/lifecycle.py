@@ -16,8 +16,9 @@ class Action(StrEnum):
     RESUME = auto()
     PAUSE = auto()
     KILL = auto()
-    CAPTURE = auto()  # for a snapshot or a fork
+    CAPTURE = auto()  # for a snapshot or a fork, or to ask the extension
     ADJUST = auto()  # its timeout or its balloon
+    CONFIGURE = auto()  # what also holds while it is paused
 
 
 class Cause(StrEnum):

@@ -1,18 +1,22 @@
 """A node's sandboxes, and the operations that involve more than one of them."""
 
 import secrets
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from contextlib import asynccontextmanager, closing
+from weakref import WeakValueDictionary
 
 import trio
 from attrs import Factory, evolve, frozen
 
+from aenvd import metrics
 from aenvd.errors import AenvError, Conflict, InvalidRequest, NotFound, Unavailable
 from aenvd.log import log
 from aenvd.sandbox.host import Host
 from aenvd.sandbox.lifecycle import State
-from aenvd.sandbox.records import OnExpiry, Options, Record, Records, Stop
-from aenvd.sandbox.sandbox import Sandbox, Surroundings, disks_alone
+from aenvd.sandbox.rebooting import disks_alone
+from aenvd.sandbox.records import Options, Record, Records, Stop
+from aenvd.sandbox.sandbox import Sandbox, Surroundings
 from aenvd.sandbox.templates import BASE, find_template, hold_template, install_base
 from aenvd.sandbox.variants import restorable
 from aenvd.sandbox.vmm_choice import choose_vmm
@@ -23,7 +27,8 @@ from aenvd.tasks import background, in_thread, task_group
 from aenvd.vm.machine import Vmm
 
 _COLLECTION_INTERVAL = 1800
-_TIDYING_INTERVAL = 60
+_TIDYING_INTERVAL, _RETENTION_INTERVAL = 600, 1
+_SAMPLES_A_SECOND = 50
 _PAUSES_AT_ONCE = 32
 
 
@@ -32,9 +37,9 @@ class Wish:
     """What a caller wants of a new sandbox, whatever it starts from."""
 
     timeout: float
-    metadata: Mapping[str, str] = Factory(dict)
+    options: Options = Factory(Options)
     environment: Mapping[str, str] = Factory(dict)
-    on_expiry: OnExpiry = "default"
+    id: str = Factory(random_id)
     vcpus: int | None = None
     memory_mib: int | None = None
 
@@ -48,6 +53,12 @@ async def _logging_failure(chore: Callable[[], Awaitable[None]]) -> None:
         log.exception("background work failed", work=chore.__qualname__)
 
 
+async def _every(seconds: float, chore: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await _logging_failure(chore)
+        await trio.sleep(seconds)
+
+
 class Node:
     def __init__(
         self, host: Host, vmm: Vmm, records: Records, supervisors: trio.Nursery, chores: trio.Nursery
@@ -56,6 +67,8 @@ class Node:
         self._records, self._chores = records, chores
         self._sandboxes: dict[str, Sandbox] = {}
         self._draining = trio.Event()
+        self._requests: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
+        self.creates: Counter[str] = Counter()
         self._around = Surroundings(
             host, vmm, records, supervisors, self.later, self._sandboxes, self._draining
         )
@@ -90,14 +103,55 @@ class Node:
         latest = (await self.get(sandbox_id)).record.last_stop
         return [latest] if latest else []
 
-    async def _start(self, origin: Snapshot, options: Options, timeout: float) -> Sandbox:
-        sandbox = Sandbox(self._around, Record(random_id(), secrets.token_hex(32), options, origin))
-        await sandbox.start(timeout)
+    async def _start(self, id: str, origin: Snapshot, options: Options, timeout: float) -> Sandbox:
+        sandbox = Sandbox(self._around, Record(id, secrets.token_hex(32), options, origin))
+        try:
+            await sandbox.start(timeout)
+        except AenvError:
+            self._count_create("failed")
+            raise
+        self._count_create("started")
         log.info("sandbox started", sandbox=sandbox.id, template=options.template_name or options.template_id)
         return sandbox
 
+    def _count_create(self, outcome: str) -> None:
+        self.creates[outcome] += 1
+        metrics.CREATES.labels(outcome).inc()
+
+    def check_room(self) -> None:
+        self._around.check_room()
+
+    @property
+    def starting(self) -> int:
+        return sum(not ((each := self.find(id)) and each.is_running) for id in self._around.admitted)
+
+    async def once(
+        self, key: str, content: str, id: str, create: Callable[[], Awaitable[Sandbox]]
+    ) -> Sandbox:
+        """`create` makes sandbox `id`, unless a request of the last day with this key has made one."""
+        async with self._requests.setdefault(key, trio.Lock()):
+            if earlier := await in_thread(self._records.request, key):
+                sandbox = self.find(earlier[1])
+                stops = await in_thread(self._records.stops, earlier[1], 1)
+                existed = bool(sandbox or stops)
+                if existed and earlier[0] != content:
+                    raise Conflict(
+                        "this idempotency key came with another request",
+                        reason="idempotency_request_mismatch",
+                    )
+                if sandbox:
+                    return sandbox
+                if existed:
+                    raise Conflict(
+                        f"this idempotency key made sandbox {earlier[1]}, which is gone",
+                        reason="idempotency_sandbox_gone",
+                    )
+            await in_thread(self._records.save_request, key, content, id)
+            return await create()
+
     async def create(self, reference: str, wish: Wish, *, reboot: bool = False) -> Sandbox:
         """With `reboot`, a snapshot's disk is booted and its memory left unused."""
+        self.check_room()
         with self.host.store.holder() as holder:
             template, snapshot = await hold_template(self.host.store, reference, holder)
             if reboot and snapshot.memory:
@@ -117,8 +171,11 @@ class Node:
     ) -> Sandbox:
         """The caller must hold the origin's blobs until this returns."""
         defaults = evolve(origin.defaults, environment={**origin.defaults.environment, **wish.environment})
-        options = Options(template_id, template_name, wish.metadata, wish.on_expiry)
-        return await self._start(evolve(origin, defaults=defaults), options, wish.timeout)
+        extension = wish.options.extension or origin.extension
+        options = evolve(
+            wish.options, template_id=template_id, template_name=template_name, extension=extension
+        )
+        return await self._start(wish.id, evolve(origin, defaults=defaults), options, wish.timeout)
 
     async def fork(self, parent: Sandbox, count: int, timeout: float) -> list[Sandbox | AenvError]:
         """One capture, and `count` restores at once. Each child may fail alone."""
@@ -126,7 +183,7 @@ class Node:
 
         async def start_child(origin: Snapshot) -> None:
             try:
-                children.append(await self._start(origin, parent.record.options, timeout))
+                children.append(await self._start(random_id(), origin, parent.record.options, timeout))
             except AenvError as error:
                 children.append(error)
 
@@ -171,15 +228,28 @@ class Node:
             await sandbox.recover()
         await self.host.store.reconcile()
 
-    async def _keep_tidy(self) -> None:
-        async def tidy() -> None:
-            for sandbox in [each for each in self._sandboxes.values() if each.past_retention]:
-                await sandbox.enforce_retention()
-            await in_thread(self._records.forget_old_stops)
+    async def _enforce_retention(self) -> None:
+        for sandbox in [each for each in self._sandboxes.values() if each.past_retention]:
+            await sandbox.enforce_retention()
 
-        while True:
-            await _logging_failure(tidy)
-            await trio.sleep(min(_TIDYING_INTERVAL, self.host.config.orchestrator.expired_retention_secs))
+    async def _forget_old_records(self) -> None:
+        await in_thread(self._records.forget_old)
+
+    async def _keep_sampling(self) -> None:
+        """Spread out in time. With very many sandboxes each is sampled less often."""
+        interval = self.host.config.observability.sandbox_metrics_interval_secs
+
+        async def sample(sandbox: Sandbox) -> None:
+            if sandbox.is_running and not sandbox.journal.sampling.locked():
+                await sandbox.journal.sample(sandbox.guest)
+
+        async with task_group() as samples:
+            while True:
+                running = [each for each in self._sandboxes.values() if each.is_running]
+                await trio.sleep(0 if running else interval)
+                for sandbox in running:
+                    await trio.sleep(max(interval / len(running), 1 / _SAMPLES_A_SECOND))
+                    samples.start_soon(sample, sandbox)
 
     def begin_draining(self) -> None:
         """Start nothing more, and end the work that could take long."""
@@ -224,7 +294,9 @@ async def open_node(host: Host) -> AsyncIterator[Node]:
             await node._recover()
             supervisors.start_soon(store.keep_sweeping)
             supervisors.start_soon(store.keep_collecting, _COLLECTION_INTERVAL)
-            supervisors.start_soon(node._keep_tidy)
+            supervisors.start_soon(_every, _RETENTION_INTERVAL, node._enforce_retention)
+            supervisors.start_soon(_every, _TIDYING_INTERVAL, node._forget_old_records)
+            supervisors.start_soon(node._keep_sampling)
             holder.keep_only(
                 [*(await restorable(host, vmm, base, holder)).blobs(), host.kit.contents.modules]
             )

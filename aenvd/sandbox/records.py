@@ -1,12 +1,13 @@
 """What a node remembers of its sandboxes across a restart, in SQLite."""
 
+import secrets
 import sqlite3
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from attrs import Factory, frozen
 
@@ -14,9 +15,12 @@ from aenvd import formats
 from aenvd.errors import DiskFull, StorageError
 from aenvd.files import flush, storage_errors
 from aenvd.sandbox.lifecycle import Cause, State
+from aenvd.sandbox.mounts import VolumeMount
 from aenvd.snap.manifest import Snapshot, now
+from aenvd.vm.policy import Policy
 
 STOPS_KEPT = timedelta(days=1)
+FOR_EVER = 0
 
 # "default" pauses too, but such a pause is not kept for ever.
 OnExpiry = Literal["pause", "kill", "default"]
@@ -28,6 +32,9 @@ CREATE TABLE IF NOT EXISTS sandboxes (id TEXT PRIMARY KEY, record BLOB NOT NULL)
 CREATE TABLE IF NOT EXISTS stops (sandbox TEXT NOT NULL, at REAL NOT NULL, record BLOB NOT NULL);
 CREATE INDEX IF NOT EXISTS stops_by_sandbox ON stops (sandbox, at);
 CREATE INDEX IF NOT EXISTS stops_by_time ON stops (at);
+CREATE TABLE IF NOT EXISTS requests (
+    key TEXT PRIMARY KEY, content TEXT NOT NULL, sandbox TEXT NOT NULL, at REAL NOT NULL
+);
 """
 
 
@@ -40,13 +47,28 @@ class Stop:
 
 
 @frozen
+class Ingress:
+    public: bool = True  # or else its ports need the traffic token
+    host_mask: str = ""
+    https_ports: tuple[int, ...] = ()
+    reaches_loopback: bool = True
+
+
+@frozen
 class Options:
     """What its creator chose, and its forks inherit."""
 
-    template_id: str
-    template_name: str | None
+    template_id: str = ""
+    template_name: str | None = None
     metadata: Mapping[str, str] = Factory(dict)
     on_expiry: OnExpiry = "default"
+    expiry_keeps_memory: bool = True
+    wakes_for: float | None = None  # the timeout that it gets when traffic resumes it; None if none does
+    retention: int | None = None  # how long any pause is kept, or FOR_EVER; None leaves it to `on_expiry`
+    egress: Policy = Factory(Policy)
+    ingress: Ingress = Factory(Ingress)
+    volumes: tuple[VolumeMount, ...] = ()
+    extension: Mapping[str, Any] = Factory(dict)
 
 
 @frozen
@@ -65,6 +87,7 @@ class Record:
     memory_lost: bool = False
     delete_at: datetime | None = None
     last_stop: Stop | None = None
+    traffic_token: str = Factory(lambda: secrets.token_hex(32))
 
 
 class Records:
@@ -119,9 +142,22 @@ class Records:
             rows = database.execute(query, (sandbox_id, limit)).fetchall()
         return [formats.decode(Stop, stored, "a record of a stop") for (stored,) in rows]
 
-    def forget_old_stops(self) -> None:
+    def request(self, key: str) -> tuple[str, str] | None:
+        """The content and the sandbox that an idempotency key was last given."""
         with self._transaction() as database:
-            database.execute("DELETE FROM stops WHERE at < ?", ((now() - STOPS_KEPT).timestamp(),))
+            row = database.execute("SELECT content, sandbox FROM requests WHERE key = ?", (key,)).fetchone()
+        return (row[0], row[1]) if row else None
+
+    def save_request(self, key: str, content: str, sandbox_id: str) -> None:
+        with self._transaction() as database:
+            database.execute(
+                "REPLACE INTO requests VALUES (?, ?, ?, ?)", (key, content, sandbox_id, now().timestamp())
+            )
+
+    def forget_old(self) -> None:
+        with self._transaction() as database:
+            for table in ("stops", "requests"):
+                database.execute(f"DELETE FROM {table} WHERE at < ?", ((now() - STOPS_KEPT).timestamp(),))
 
     def close(self) -> None:
         with self._lock:

@@ -2,20 +2,32 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from datetime import timedelta
+from datetime import datetime, timedelta
 from itertools import starmap
 
 import trio
-from attrs import evolve, frozen
+from attrs import Factory, evolve, frozen
 
-from aenvd import linux
-from aenvd.errors import AenvError, Conflict, GuestGone, InvalidRequest, StorageError, Unavailable
+from aenvd import linux, metrics
+from aenvd.errors import (
+    AenvError,
+    AtCapacity,
+    Conflict,
+    GuestError,
+    GuestGone,
+    InvalidRequest,
+    StorageError,
+    Unavailable,
+)
 from aenvd.log import log
 from aenvd.sandbox.guest import Guest
-from aenvd.sandbox.host import Host, compatibility
+from aenvd.sandbox.hooks import Params
+from aenvd.sandbox.host import Host
 from aenvd.sandbox.instance import running_instance
+from aenvd.sandbox.journal import Journal
 from aenvd.sandbox.lifecycle import Action, Cause, State, check
-from aenvd.sandbox.records import Record, Records, Stop
+from aenvd.sandbox.rebooting import check_memory_can_run, disks_alone
+from aenvd.sandbox.records import Options, Record, Records, Stop
 from aenvd.sandbox.startup import start_up
 from aenvd.sandbox.supervisor import Supervisor
 from aenvd.snap.compaction import URGENT_DEPTH, merge_from
@@ -24,6 +36,7 @@ from aenvd.snap.manifest import Blob, Layers, Snapshot, now
 from aenvd.snap.store import Holder
 from aenvd.tasks import in_thread
 from aenvd.vm.machine import Vmm
+from aenvd.vm.policy import Policy
 
 _EXPIRY_RETRY_SECONDS = 30
 _LEAST_GUEST_MIB = 64
@@ -40,28 +53,26 @@ class Surroundings:
     # The sandboxes that exist. Each adds and removes itself.
     registry: dict[str, "Sandbox"]
     draining: trio.Event
+    # The IDs of those that are running or starting.
+    admitted: set[str] = Factory(set)
+
+    def check_room(self) -> None:
+        if self.draining.is_set():
+            raise Unavailable("the node is shutting down")
+        if len(self.admitted) >= (most := self.host.config.orchestrator.max_running_sandboxes):
+            # Harnesses match on E2B's words.
+            raise AtCapacity(
+                f"you have reached the maximum number of concurrent E2B sandboxes ({most}) on this node"
+            )
 
 
-def check_memory_can_run(snapshot: Snapshot, vmm: Vmm) -> None:
-    if snapshot.memory and (obstacle := snapshot.memory.compatibility.obstacle(compatibility(vmm))):
-        raise Conflict(
-            f"its memory cannot run here: {obstacle}. Send memory=false to boot from its disk, which loses "
-            "its processes and any writes that it had not synced",
-            reason="sandbox_memory_incompatible",
-        )
-
-
-async def disks_alone(snapshot: Snapshot, host: Host, vmm: Vmm, holder: Holder) -> Snapshot:
-    """Recent writes may be in the memory only, so if that can run, a throwaway copy writes them out."""
-    if not snapshot.memory or snapshot.memory.compatibility.obstacle(compatibility(vmm)):
-        return evolve(snapshot, memory=None)
-    async with running_instance(host, vmm, snapshot, holder, "throwaway", offline=True) as instance:
-        return await instance.capture_disks(holder)
+def _deletion_time(paused_at: datetime, retention: int | None) -> datetime | None:
+    return paused_at + timedelta(seconds=retention) if retention else None
 
 
 class Sandbox:
     def __init__(self, surroundings: Surroundings, record: Record) -> None:
-        self.record = record
+        self.record, self.journal = record, Journal()
         self._around, self._host = surroundings, surroundings.host
         self._holder = self._host.store.holder()
         self._holder.add(record.snapshot.blobs())
@@ -74,10 +85,14 @@ class Sandbox:
         return self.record.id
 
     @property
+    def is_running(self) -> bool:
+        return self.record.state is State.RUNNING and bool(self._supervisor and self._supervisor.alive)
+
+    @property
     def guest(self) -> Guest:
-        if self.record.state is not State.RUNNING or not self._supervisor or not self._supervisor.alive:
+        if not self.is_running:
             raise GuestGone("the sandbox is not running")
-        return self._supervisor.instance.guest
+        return self._running.instance.guest
 
     @property
     def _running(self) -> Supervisor:
@@ -90,7 +105,8 @@ class Sandbox:
             # An instance that has died is dealt with first, whoever gets here first.
             if self._supervisor and not self._supervisor.alive:
                 await self._supervisor.finished.wait()
-                failure, self._supervisor = self._supervisor.failure, None
+                failure = self._supervisor.failure
+                await self._end_instance()
                 await self._salvage(*(failure or (Cause.VMM_CRASH, "")))
             if action:
                 check(self.id, self.record.state, action)
@@ -101,6 +117,8 @@ class Sandbox:
         await in_thread(self._around.records.save, record, stop)
         self.record = record
         if stop:
+            metrics.STOPS.labels(stop.cause).inc()
+            self.journal.note("Sandbox stopped", cause=stop.cause, detail=stop.detail)
             log.info(
                 "sandbox stopped", sandbox=self.id, cause=stop.cause, state=stop.outcome, detail=stop.detail
             )
@@ -109,12 +127,9 @@ class Sandbox:
 
     async def _end_instance(self) -> None:
         supervisor, self._supervisor = self._supervisor, None
+        self._around.admitted.discard(self.id)
         if supervisor:
             await supervisor.stop()
-
-    def _check_not_draining(self) -> None:
-        if self._around.draining.is_set():
-            raise Unavailable("the node is shutting down")
 
     async def _run(self, origin: Snapshot, timeout: float) -> None:
         """On failure the sandbox is as it was: the record changes only once the guest has answered."""
@@ -123,13 +138,17 @@ class Sandbox:
             lambda: around.later(self._expire), lambda: around.later(self._notice_failure)
         )
         try:
-            self._check_not_draining()
-            starting = running_instance(self._host, around.vmm, origin, self._holder, self.id)
+            around.check_room()
+            around.admitted.add(self.id)
+            starting = running_instance(
+                self._host, around.vmm, origin, self._holder, self.id, options=previous.options
+            )
             await around.supervisors.start(supervisor.run, starting)
             self._supervisor = supervisor
             if origin.startup:
                 await start_up(supervisor.instance.guest, origin.startup, self._host.config)
-            self._check_not_draining()
+            if around.draining.is_set():
+                raise Unavailable("the node is shutting down")
             around.registry[self.id] = self
             running = evolve(
                 previous, state=State.RUNNING, memory_lost=False, delete_at=None, started_at=now()
@@ -138,6 +157,7 @@ class Sandbox:
             await self._save(
                 self._with_disks(self._ending_in(running, timeout)), durable=previous.state is State.PAUSED
             )
+            self.journal.note("Sandbox resumed" if previous.state is State.PAUSED else "Sandbox created")
         except BaseException:
             await self._end_instance()
             if self.record.state is State.RUNNING:
@@ -182,12 +202,51 @@ class Sandbox:
                     "Send memory=false (on_resume='reboot') to boot it from its disk",
                     reason="sandbox_memory_lost",
                 )
+            self._around.check_room()
             origin = await self._recovered_disks()
             if reboot:
                 origin = await disks_alone(origin, self._host, self._around.vmm, self._holder)
             check_memory_can_run(origin, self._around.vmm)
             await self._run(origin, timeout)
             return True
+
+    async def wake(self) -> None:
+        """For traffic: resume it if its creator asked for that. One with no memory never wakes by itself."""
+        if (timeout := self.record.options.wakes_for) is None or (
+            self.is_running and not self._lock.locked()
+        ):
+            return
+        async with self._turn():
+            if self.record.state is State.PAUSED and self.record.snapshot.memory:
+                check_memory_can_run(self.record.snapshot, self._around.vmm)
+                await self._run(self.record.snapshot, timeout)
+
+    async def _set_options(self, options: Options) -> None:
+        await self._save(evolve(self.record, options=options), durable=True)
+
+    async def set_policy(self, policy: Policy) -> None:
+        async with self._turn(Action.CONFIGURE):
+            egress, options = self._supervisor and self._supervisor.instance.egress, self.record.options
+            await self._set_options(evolve(options, egress=policy))
+            try:
+                if egress:
+                    await egress.enforce(policy)
+            except BaseException:
+                await self._set_options(options)
+                raise
+
+    async def set_retention(self, retention: int) -> None:
+        async with self._turn(Action.CONFIGURE):
+            record = evolve(self.record, options=evolve(self.record.options, retention=retention))
+            if record.state is State.PAUSED:
+                record = evolve(record, delete_at=_deletion_time(record.end_at, retention))
+            await self._save(record, durable=True)
+
+    async def patch_extension(self, patch: Params) -> Params:
+        async with self._turn(Action.CAPTURE):
+            params = await self._host.hooks.patch(self.id, patch)
+            await self._set_options(evolve(self.record.options, extension=params))
+            return params
 
     async def set_timeout(self, timeout: float, *, may_shorten: bool = True) -> None:
         async with self._turn(Action.ADJUST):
@@ -218,7 +277,7 @@ class Sandbox:
 
     async def capture(self, holder: Holder, *, memory: bool = True) -> Snapshot:
         async with self._turn(Action.CAPTURE):
-            return await self._capture(holder, memory=memory)
+            return evolve(await self._capture(holder, memory=memory), extension=self.record.options.extension)
 
     async def pause(self, *, memory: bool = True, only_if_healthy: bool = False) -> None:
         async with self._turn(Action.PAUSE):
@@ -228,7 +287,8 @@ class Sandbox:
 
     async def _pause(self, cause: Cause, *, memory: bool = True, kept_for: int | None = None) -> None:
         snapshot = await self._capture(self._holder, memory=memory, carry_on=False)
-        delete_at = now() + timedelta(seconds=kept_for) if kept_for else None
+        chosen = self.record.options.retention
+        delete_at = _deletion_time(now(), kept_for if chosen is None else chosen)
         paused = evolve(
             self.record, state=State.PAUSED, snapshot=snapshot, writable=(), end_at=now(), delete_at=delete_at
         )
@@ -280,10 +340,19 @@ class Sandbox:
             by_default = self.record.options.on_expiry == "default"
             retention = self._host.config.orchestrator.expired_retention_secs
             try:
-                await self._pause(Cause.EXPIRED, kept_for=retention if by_default else None)
+                memory = self.record.options.expiry_keeps_memory or not await self._answers()
+                await self._pause(Cause.EXPIRED, memory=memory, kept_for=retention if by_default else None)
             except AenvError:
                 self._running.expire_in(_EXPIRY_RETRY_SECONDS)
                 raise
+
+    async def _answers(self) -> bool:
+        """If not, it cannot write out its files either, and only its memory would save them."""
+        try:
+            await self.guest.link.ping()
+        except (Unavailable, GuestError):
+            return False
+        return True
 
     @property
     def past_retention(self) -> bool:
@@ -316,6 +385,7 @@ class Sandbox:
         """Its memory is gone. Keep its disks, and let nothing wake it as if nothing had happened."""
         stop = Stop(cause, State.PAUSED, detail)
         lost = evolve(self.record, state=State.PAUSED, memory_lost=True, end_at=now(), last_stop=stop)
+        lost = evolve(lost, delete_at=_deletion_time(now(), lost.options.retention))
         try:
             snapshot = await self._recovered_disks()
             await self._save(evolve(lost, snapshot=snapshot, writable=()), stop)

@@ -8,7 +8,7 @@ from aenvd.errors import InvalidRequest, StepFailed, Unauthenticated
 from aenvd.sandbox.guest import Guest, in_shell
 from aenvd.sandbox.host import Host, compatibility
 from aenvd.sandbox.instance import running_instance
-from aenvd.sandbox.sandbox import check_memory_can_run
+from aenvd.sandbox.rebooting import check_memory_can_run
 from aenvd.sandbox.startup import Report, run_command, silently, start_up
 from aenvd.snap.catalog import derived_key
 from aenvd.snap.manifest import Snapshot

@@ -8,7 +8,7 @@ import os
 import struct
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -80,21 +80,25 @@ class ChunkCache:
 
     def get(self, key: str, fetch: Callable[[], bytes]) -> bytes:
         """Of those who miss the same chunk at once, one fetches it and the others wait."""
-        with self._turn_for(key):
+        with self._turn_for([key]):
             data = self.find(key)
             if data is None:
-                data = fetch()
-                try:
-                    self._add(key, data)
-                except OSError as error:  # the reader still gets its bytes
-                    log.warning("could not cache a chunk", error=str(error))
+                self._add(key, data := fetch())
             return data
 
+    def fill(self, keys: Sequence[str], fetch: Callable[[int, int], Sequence[bytes]]) -> None:
+        """`fetch` is given the span of `keys` that is missing, if any is, and returns its chunks."""
+        with self._turn_for(keys):
+            if missing := [at for at, key in enumerate(keys) if not self.has(key)]:
+                for at, data in enumerate(fetch(missing[0], missing[-1] + 1), missing[0]):
+                    if at in missing:
+                        self._add(keys[at], data)
+
     @contextmanager
-    def _turn_for(self, key: str) -> Iterator[None]:
+    def _turn_for(self, keys: Sequence[str]) -> Iterator[None]:
         with opened(self._folder / "fetching", os.O_RDWR | os.O_CREAT) as fd:
-            byte = xxh3_64_intdigest(key.encode()) >> 2
-            fcntl.fcntl(fd, fcntl.F_OFD_SETLKW, _RANGE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
+            for byte in sorted(xxh3_64_intdigest(key.encode()) >> 2 for key in keys):
+                fcntl.fcntl(fd, fcntl.F_OFD_SETLKW, _RANGE_LOCK.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0))
             yield
 
     @contextmanager
@@ -114,12 +118,15 @@ class ChunkCache:
 
     def _add(self, key: str, data: bytes) -> None:
         path, content = self._path(key), _checksum(key, data) + data
-        with self._making_room(_on_disk(len(content))) as fits:
-            if fits:
-                path.parent.mkdir(exist_ok=True)
-                draft = path.with_name("draft")
-                draft.write_bytes(content)
-                draft.replace(path)
+        try:
+            with self._making_room(_on_disk(len(content))) as fits:
+                if fits:
+                    path.parent.mkdir(exist_ok=True)
+                    draft = path.with_name("draft")
+                    draft.write_bytes(content)
+                    draft.replace(path)
+        except OSError as error:  # the reader still gets its bytes
+            log.warning("could not cache a chunk", error=str(error))
 
     def _trim(self, target: int) -> int:
         """Delete the least recently used until `target` bytes are left. Returns what is left."""

@@ -3,6 +3,7 @@
 import uuid
 from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
+from typing import Any
 
 from attrs import Factory, evolve, frozen
 
@@ -77,6 +78,7 @@ class Memory:
     modules: Blob
     compatibility: Compatibility
     of_template: bool = False
+    volumes: Mapping[str, str] = Factory(dict)  # the IDs of those that its kernel has mounted, by path
 
 
 @frozen
@@ -110,6 +112,7 @@ class Snapshot:
     entrypoint: tuple[str, ...] = ()  # the image's, with its CMD
     runs_init: bool = False  # the disk's own init is PID 1
     startup: Startup | None = None
+    extension: Mapping[str, Any] = Factory(dict)  # for the operator's hooks
     # By blob, the chunks that a start touches.
     prefetch: Mapping[str, tuple[int, ...]] = Factory(dict)
     id: str = Factory(new_id)

@@ -16,7 +16,7 @@ from aenvd.snap.cache import ChunkCache
 
 _TRACED_CHUNKS = 2048
 _STREAK_BEFORE_READING_AHEAD = 4
-_MOST_READ_AHEAD = 16
+_LONGEST_RUN = 16
 _LONGEST_PAUSE = 2
 
 # Apart, so that a guest that waits never queues behind guesses.
@@ -86,17 +86,17 @@ class RemoteFile:
     def _chunk_key(self, chunk: int) -> str:
         return f"{self._key} {chunk}"
 
-    def _download(self, chunk: int) -> bytes:
-        start = chunk * CHUNK_SIZE
-        length = min(CHUNK_SIZE, self.size - start)
+    def _download(self, first: int, end: int) -> list[bytes]:
+        start = first * CHUNK_SIZE
+        length = min(end * CHUNK_SIZE, self.size) - start
         data = self._fetch(start, length)
         if len(data) != length:
             raise StorageError(f"the store sent {len(data)} bytes of {self.name} instead of {length}")
-        return data
+        return [data[at : at + CHUNK_SIZE] for at in range(0, length, CHUNK_SIZE)]
 
     def _load(self, chunk: int) -> bytes:
         with storage_errors("use the cache"):
-            return self._cache.get(self._chunk_key(chunk), partial(self._download, chunk))
+            return self._cache.get(self._chunk_key(chunk), lambda: self._download(chunk, chunk + 1)[0])
 
     def _demand(self, chunk: int) -> Future[bytes]:
         return _demanded.submit(self._load, chunk)
@@ -128,23 +128,32 @@ class RemoteFile:
         else:
             self._streak = self._foreseen_to = 0
         self._last_chunk = chunks[-1]
-        if self._streak >= _STREAK_BEFORE_READING_AHEAD:
-            end = chunks.stop + min(self._streak // 2, _MOST_READ_AHEAD)
-            self.prefetch(range(max(chunks.stop, self._foreseen_to), end))
-            self._foreseen_to = end
+        ahead = min(self._streak // 2, _LONGEST_RUN)
+        # Not until half of the last guess is used up, so that each request is a large one.
+        if self._streak >= _STREAK_BEFORE_READING_AHEAD and self._foreseen_to <= chunks.stop + ahead // 2:
+            start = max(chunks.stop, self._foreseen_to)
+            self._foreseen_to = start + ahead
+            self.prefetch(range(start, self._foreseen_to))
 
     def prefetch(self, chunks: Iterable[int]) -> None:
-        """In the background, with one try each."""
+        """In the background, with one try each. Chunks that are adjacent come in one request."""
         soon = time.monotonic() + 30
-
-        def fetch(chunk: int) -> None:
-            with suppress(AenvError):
-                if time.monotonic() < soon and not self._cache.has(self._chunk_key(chunk)):
-                    self._load(chunk)
-
+        runs: list[list[int]] = []
         for chunk in chunks:
             if chunk * CHUNK_SIZE < self.size:
-                _foreseen.submit(fetch, chunk)
+                if runs and runs[-1][-1] == chunk - 1 and len(runs[-1]) < _LONGEST_RUN:
+                    runs[-1].append(chunk)
+                else:
+                    runs.append([chunk])
+
+        def fetch(run: list[int]) -> None:
+            with suppress(AenvError, OSError):
+                if time.monotonic() < soon:
+                    keys = [self._chunk_key(chunk) for chunk in run]
+                    self._cache.fill(keys, lambda first, end: self._download(run[0] + first, run[0] + end))
+
+        for run in runs:
+            _foreseen.submit(fetch, run)
 
     def forget(self, position: int, length: int) -> None:
         for chunk in self._chunks(position, length):

@@ -21,6 +21,8 @@ from aenvd.snap.objects import Listed, Stored
 
 _ABSENT = ("NoSuchKey", "404")
 _OVERTAKEN = ("PreconditionFailed", "ConditionalRequestConflict", "NoSuchKey")
+# With no type of its own, SeaweedFS compresses a file, and must inflate megabytes to serve any range.
+_LABEL = {"ContentType": "application/vnd.aenvd.blob"}
 _TRANSFERS = TransferConfig(multipart_threshold=32 * MIB, multipart_chunksize=16 * MIB, max_concurrency=4)
 
 
@@ -127,7 +129,7 @@ class S3Store:
 
     def put_file(self, key: str, source: Path) -> None:
         with self._errors(f"write {key}"):
-            self._s3.upload_file(**self._at(key), Filename=str(source), Config=_TRANSFERS)
+            self._s3.upload_file(**self._at(key), Filename=str(source), ExtraArgs=_LABEL, Config=_TRANSFERS)
 
     def swap(self, key: str, version: str | None, content: bytes) -> bool:
         condition = {"IfMatch": version} if version else {"IfNoneMatch": "*"}

@@ -74,11 +74,11 @@ class Sources:
 
     def _from_repository(self, blob: Blob) -> Callable[[int, int], bytes]:
         def fetch(start: int, length: int) -> bytes:
-            at = start // CHUNK_SIZE * _HASH_SIZE
-            expected = self._chunk_hashes(blob)[at : at + _HASH_SIZE]
-            data = self.objects.read(blob_key(blob.name), start, length)
-            if hashlib.sha256(data).digest() != expected:
-                raise StorageError(f"layer {blob.name} is corrupt in the repository at byte {start}")
+            expected, data = self._chunk_hashes(blob), self.objects.read(blob_key(blob.name), start, length)
+            for at in range(start, start + len(data), CHUNK_SIZE):
+                actual = hashlib.sha256(memoryview(data)[at - start : at - start + CHUNK_SIZE]).digest()
+                if not expected.startswith(actual, at // CHUNK_SIZE * _HASH_SIZE):
+                    raise StorageError(f"layer {blob.name} is corrupt in the repository at byte {at}")
             return data
 
         return fetch

@@ -6,6 +6,7 @@ from attrs import frozen
 
 DNS_ADDRESS = "169.254.0.53"
 AGENT_PORT = 4000
+FILTER_PORT = 4001
 
 
 def mac_for(address: str) -> str:

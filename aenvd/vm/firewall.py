@@ -4,10 +4,11 @@ import ipaddress
 import json
 import shutil
 import subprocess
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from aenvd.errors import VmError
-from aenvd.vm.addresses import DNS_ADDRESS, LINK_NIC, PUBLIC_NIC
+from aenvd.vm.addresses import DNS_ADDRESS, FILTER_PORT, LINK_NIC, PUBLIC_NIC
+from aenvd.vm.policy import Policy
 
 UPLINK = "uplink"
 HOST_INTERFACE_PREFIX = "aenv"
@@ -25,7 +26,7 @@ def apply_rules(rules: str) -> None:
 
 
 def _chain(hook: str, policy: str, *rules: str) -> str:
-    kind, priority = ("nat", 100) if hook == "postrouting" else ("filter", 0)
+    kind, priority = {"prerouting": ("nat", -100), "postrouting": ("nat", 100)}.get(hook, ("filter", 0))
     head = f"type {kind} hook {hook} priority {priority}; policy {policy};"
     return "\n".join([f"chain {hook} {{", head, *rules, "}"])
 
@@ -34,31 +35,60 @@ def _table(name: str, *chains: str) -> str:
     return "\n".join([f"table inet {name} {{", *chains, "}", ""])
 
 
-def slot_rules() -> str:
-    """The link carries only the host's own connections, and a guest cannot forge its address."""
-    guest = f'iifname "{PUBLIC_NIC.tap}" ip saddr {PUBLIC_NIC.guest}'
-    return _table(
+def _among(networks: Sequence[ipaddress.IPv4Network], rest: str) -> list[str]:
+    return [f"ip daddr {{ {', '.join(map(str, networks))} }} {rest}"] if networks else []
+
+
+def slot_rules(policy: Policy) -> str:
+    """The link carries only the host's own connections, and a guest cannot forge its address.
+
+    Every packet is judged, so a new policy cuts the connections that it forbids.
+    """
+    guest, ours = (
+        f'iifname "{PUBLIC_NIC.tap}" ip saddr {PUBLIC_NIC.guest}',
+        f'"{PUBLIC_NIC.tap}", "{LINK_NIC.tap}"',
+    )
+    outward, allowed = f"{guest} oifname != {{ {ours} }}", policy.allowed.networks
+    to_filter = [
+        f"ip daddr {DNS_ADDRESS} accept",
+        *_among(allowed, "accept"),
+        f"{guest} meta l4proto tcp dnat ip to {PUBLIC_NIC.host}:{FILTER_PORT}",
+    ]
+    return remove_table("aenvd") + _table(
         "aenvd",
-        _chain("input", "drop", f'iifname "{LINK_NIC.tap}" {_REPLIES}', f"{guest} {_REFUSE}"),
+        *[_chain("prerouting", "accept", *to_filter)] * policy.judges_names,
+        _chain(
+            "input",
+            "drop",
+            f'iifname "{LINK_NIC.tap}" {_REPLIES}',
+            f"{guest} ct status dnat accept",
+            f"{guest} {_REFUSE}",
+            f"iifname != {{ {ours} }} {_REPLIES}",
+        ),
         _chain(
             "forward",
             "drop",
             "ct state invalid drop",
-            f'{guest} oifname "{UPLINK}" accept',
-            f'iifname "{UPLINK}" oifname "{PUBLIC_NIC.tap}" {_REPLIES}',
+            f'iifname != {{ {ours} }} oifname "{PUBLIC_NIC.tap}" {_REPLIES}',
+            f"{guest} ip daddr {DNS_ADDRESS} accept",
+            *_among(allowed, f"{outward} accept"),
+            *_among(policy.denied.networks, "meta l4proto tcp reject with tcp reset"),
+            *_among(policy.denied.networks, _REFUSE),
+            f"{outward} accept",
             f"{guest} {_REFUSE}",
         ),
-        _chain("postrouting", "accept", f'oifname "{UPLINK}" masquerade'),
+        _chain("postrouting", "accept", f"oifname != {{ {ours} }} masquerade"),
     )
 
 
 def router_rules() -> str:
-    """Slots reach the DNS forwarder and the uplink, never each other."""
+    """Slots reach the DNS forwarder and the uplink, never each other. Nor does the egress filter."""
     from_slot = f'iifname != "{UPLINK}"'
     dns = f"{from_slot} ip daddr {DNS_ADDRESS} meta l4proto {{ tcp, udp }} th dport 53 accept"
     return _table(
         "aenvd",
-        _chain("input", "drop", dns, _REFUSE),
+        _chain("input", "drop", dns, f'iifname "{UPLINK}" {_REPLIES}', _REFUSE),
+        _chain("output", "accept", f'oifname != "{UPLINK}" ct state new {_REFUSE}'),
         _chain(
             "forward",
             "drop",
@@ -71,8 +101,8 @@ def router_rules() -> str:
     )
 
 
-def remove_host_rules(interface: str) -> str:
-    return f"table inet {interface}\ndelete table inet {interface}\n"
+def remove_table(name: str) -> str:
+    return f"table inet {name}\ndelete table inet {name}\n"
 
 
 def _matching(networks: Iterable[str], verdict: str) -> list[str]:
@@ -94,7 +124,7 @@ def host_rules(interface: str, router: str, denied: Iterable[str], allowed: Iter
         "meta nfproto ipv6 drop",
     ]
     ours, to_ours = f'iifname "{interface}"', f'oifname "{interface}"'
-    return remove_host_rules(interface) + _table(
+    return remove_table(interface) + _table(
         interface,
         _chain("input", "accept", *(f"{ours} {rule}" for rule in [*_matching(exact, "accept"), _REFUSE])),
         _chain(

@@ -20,6 +20,7 @@ class Boot:
     kernel: Path
     initrd: Path
     runs_init: bool = False
+    extra_arguments: str = ""
 
 
 @frozen
@@ -46,7 +47,7 @@ def kernel_arguments(boot: Boot, *extra: str) -> str:
     # A panic or a reboot ends the VMM. Huge pages would turn a small write into 2 MiB of snapshot.
     common = "quiet panic=-1 transparent_hugepage=madvise raid=noautodetect"
     agent = f"{PUBLIC_NIC.guest} {PUBLIC_NIC.host} {LINK_NIC.guest} {AGENT_PORT}"
-    return " ".join([common, *extra, "--", agent, *["init"] * boot.runs_init])
+    return " ".join([common, *extra, boot.extra_arguments, "--", agent, *["init"] * boot.runs_init])
 
 
 class Machine(ABC):

@@ -7,23 +7,23 @@ they and their links go when the daemon does, however it ends.
 """
 
 import ipaddress
-import os
 import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
-from pathlib import Path
 
 from attrs import frozen
 from pyroute2 import IPRoute, NetlinkError
 
-from aenvd import linux
 from aenvd.errors import Unavailable, VmError
-from aenvd.files import opened
 from aenvd.log import log
-from aenvd.tasks import despite_cancellation, in_thread
+from aenvd.tasks import background, despite_cancellation, in_thread
 from aenvd.vm import firewall
 from aenvd.vm.addresses import DNS_ADDRESS, LINK_NIC, PUBLIC_NIC, mac_for
+from aenvd.vm.dns import DnsForwarder, Resolver
+from aenvd.vm.egress import Egress
 from aenvd.vm.firewall import UPLINK
+from aenvd.vm.namespaces import FORWARDING, Namespace, inside, new_namespace
+from aenvd.vm.policy import Policy
 
 SLOTS = 1 << 14
 
@@ -32,24 +32,8 @@ _SLOT_LINKS = ipaddress.IPv4Address("240.1.0.0")
 _NODE_LINKS = ipaddress.IPv4Address("240.0.0.0")
 # Above the ranges that distributions give to people, services and containers.
 _FIRST_UID = 0x7000_0000
-_OWN_NAMESPACE = Path("/proc/thread-self/ns/net")
-_FORWARDING = Path("/proc/sys/net/ipv4/ip_forward")
 _PERMANENT = 0x80
 _LOOPBACK_INDEX = 1
-
-
-@contextmanager
-def _inside(namespace: int | None) -> Iterator[None]:
-    """Move the calling thread to a namespace, or to a new one. The block must not await."""
-    with opened(_OWN_NAMESPACE) as home:
-        if namespace is None:
-            linux.unshare(linux.CLONE_NEWNET)
-        else:
-            linux.setns(namespace, linux.CLONE_NEWNET)
-        try:
-            yield
-        finally:
-            linux.setns(home, linux.CLONE_NEWNET)
 
 
 @contextmanager
@@ -58,17 +42,6 @@ def _network_errors() -> Iterator[None]:
         yield
     except (OSError, NetlinkError) as error:
         raise VmError(f"could not set up the network: {error}") from error
-
-
-def _new_namespace(rules: str, undo: ExitStack) -> int:
-    with _inside(None):
-        namespace = os.open(_OWN_NAMESPACE, os.O_RDONLY)
-        undo.callback(os.close, namespace)
-        _FORWARDING.write_text("1")
-        with suppress(FileNotFoundError):
-            Path("/proc/sys/net/ipv6/conf/default/disable_ipv6").write_text("1")
-        firewall.apply_rules(rules)
-    return namespace
 
 
 def _address(links: IPRoute, index: int, own: str, peer: str, prefix: int) -> None:
@@ -84,7 +57,7 @@ def _connect(child: int, name: str, first_address: ipaddress.IPv4Address) -> Non
         peer = {"ifname": UPLINK, "net_ns_fd": child, "address": mac_for(theirs)}
         links.link("add", ifname=name, kind="veth", address=mac_for(ours), state="up", peer=peer)
         _address(links, socket.if_nametoindex(name), ours, theirs, 31)
-    with _inside(child), IPRoute() as links:
+    with inside(child), IPRoute() as links:
         index = socket.if_nametoindex(UPLINK)
         links.link("set", index=index, state="up")
         _address(links, index, theirs, ours, 31)
@@ -99,22 +72,14 @@ def _delete_link(name: str) -> None:
 
 
 @frozen
-class Namespace:
-    fd: int
-
-    def socket(self, kind: socket.SocketKind = socket.SOCK_STREAM) -> socket.socket:
-        with _inside(self.fd):
-            return socket.socket(socket.AF_INET, kind)
-
-
-@frozen
 class Slot(Namespace):
     uid: int  # the only user who may open its taps; no other slot on the host has it
+    address: str  # its own, towards the router
 
 
 class Network:
-    def __init__(self, router: Namespace, first_uid: int) -> None:
-        self.router, self._first_uid = router, first_uid
+    def __init__(self, router: Namespace, dns: DnsForwarder, first_uid: int) -> None:
+        self.router, self._dns, self._first_uid = router, dns, first_uid
         self._in_use: set[int] = set()
         self._last = -1
 
@@ -130,18 +95,18 @@ class Network:
     def _build_slot(self, number: int, offline: bool, undo: ExitStack) -> Slot:
         uid = self._first_uid + number
         with _network_errors():
-            namespace = _new_namespace(firewall.slot_rules(), undo)
+            namespace = new_namespace(firewall.slot_rules(Policy()), undo)
             if not offline:
-                with _inside(self.router.fd):
+                with inside(self.router.fd):
                     _delete_link(f"slot{number}")
                     _connect(namespace, f"slot{number}", _SLOT_LINKS + 2 * number)
-            with _inside(namespace), IPRoute() as links:
+            with inside(namespace), IPRoute() as links:
                 for nic in (PUBLIC_NIC, LINK_NIC):
                     links.link("add", ifname=nic.tap, kind="tuntap", mode="tap", uid=uid)
                     index = socket.if_nametoindex(nic.tap)
                     links.link("set", index=index, address=mac_for(nic.host), state="up")
                     _address(links, index, nic.host, nic.guest, 30)
-        return Slot(namespace, uid)
+        return Slot(namespace, uid, str(_SLOT_LINKS + 2 * number + 1))
 
     @asynccontextmanager
     async def slot(self, *, offline: bool = False) -> AsyncIterator[Slot]:
@@ -152,31 +117,45 @@ class Network:
             undo.callback(self._in_use.remove, number)
             yield await in_thread(self._build_slot, number, offline, undo)
 
+    @asynccontextmanager
+    async def egress(self, slot: Slot, policy: Policy) -> AsyncIterator[Egress]:
+        async with background() as tasks:
+            egress = self._dns.guests[slot.address] = Egress(slot, self.router, self._dns.resolve, tasks)
+            try:
+                await egress.enforce(policy)
+                yield egress
+            finally:
+                del self._dns.guests[slot.address]
+
 
 def _build_router(node: int, denied: Sequence[str], allowed: Sequence[str], undo: ExitStack) -> Namespace:
     interface, address = f"{firewall.HOST_INTERFACE_PREFIX}{node}", _NODE_LINKS + 2 * node
     with _network_errors():
-        router = _new_namespace(firewall.router_rules(), undo)
-        with _inside(router), IPRoute() as links:
+        router = new_namespace(firewall.router_rules(), undo)
+        with inside(router), IPRoute() as links:
             links.link("set", index=_LOOPBACK_INDEX, state="up")
             links.addr("add", index=_LOOPBACK_INDEX, address=DNS_ADDRESS, prefixlen=32)
         firewall.apply_rules(firewall.host_rules(interface, str(address + 1), denied, allowed))
-        undo.callback(firewall.apply_rules, firewall.remove_host_rules(interface))
+        undo.callback(firewall.apply_rules, firewall.remove_table(interface))
         _delete_link(interface)  # a killed daemon's, which the kernel has yet to take away
         undo.callback(_delete_link, interface)
         _connect(router, interface, address)
-        if _FORWARDING.read_text().strip() != "1":
+        if FORWARDING.read_text().strip() != "1":
             log.info("turning on IPv4 forwarding")
-            _FORWARDING.write_text("1")
+            FORWARDING.write_text("1")
     return Namespace(router)
 
 
 @asynccontextmanager
-async def open_network(node: int, denied: Sequence[str], allowed: Sequence[str]) -> AsyncIterator[Network]:
+async def open_network(
+    node: int, denied: Sequence[str], allowed: Sequence[str], resolvers: Sequence[Resolver]
+) -> AsyncIterator[Network]:
     """`node` must be unique among the daemons on this host."""
     undo = ExitStack()
     try:
         router = await in_thread(_build_router, node, denied, allowed, undo)
-        yield Network(router, _FIRST_UID + node * SLOTS)
+        async with background() as tasks:
+            await tasks.start((dns := DnsForwarder(router, resolvers)).serve)
+            yield Network(router, dns, _FIRST_UID + node * SLOTS)
     finally:
         await despite_cancellation(in_thread(undo.close))

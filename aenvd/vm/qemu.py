@@ -177,6 +177,7 @@ class Qemu:
         if IS_X86 and not self.accelerated:
             khz = int((await trio.run_process([self.tsc_rate], capture_stdout=True)).stdout)
             arguments += [f"tsc_early_khz={khz}", "tsc=reliable"]
+            arguments.append("cryptomgr.notests")  # emulated, they take a tenth of the boot
             if int(self.version.partition(".")[0]) < 8:
                 # With that QEMU's cmpxchg16b the kernel's slab allocator crashes now and then.
                 arguments.append("clearcpuid=cx16")

@@ -44,8 +44,11 @@ class Request(IntEnum):
     DESCRIBE = auto()
     SYMLINK = auto()
     MOUNT = auto()
+    RELAY = auto()
+    UNRELAY = auto()
     UPLOAD_CHUNK = 128
     UPLOAD_END = auto()
+    RELAY_REPLY = auto()
 
 
 class Reply(IntEnum):

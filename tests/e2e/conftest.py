@@ -1,10 +1,11 @@
 import os
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from e2b import Sandbox
 
+from aenvd.files import locked
 from tests.support.daemon import PATIENCE, Daemon
 
 
@@ -19,10 +20,24 @@ def _dispose(daemon):
         shutil.rmtree(daemon.home)
 
 
-def _check_for_leaks(daemon):
+def check_for_leaks(daemon, *, keep_snapshots=False):
     if daemon.running:
-        daemon.remove_everything()
+        daemon.remove_everything(keep_snapshots=keep_snapshots)
         daemon.assert_nothing_leaked()
+
+
+@contextmanager
+def own_daemon(shared_daemon, tmp_path_factory, settings=None, environment=None):
+    daemon = Daemon(tmp_path_factory.mktemp("own"), settings, environment)
+    # A copy of a repository in which `base` has booted saves each of them a boot.
+    unshared = shutil.ignore_patterns("pins", "sweeps", ".*")
+    with locked(shared_daemon.repository / ".swaps"):  # so that nothing is collected meanwhile
+        shutil.copytree(shared_daemon.repository, daemon.repository, copy_function=os.link, ignore=unshared)
+    try:
+        yield daemon.start()
+        check_for_leaks(daemon)
+    finally:
+        _dispose(daemon)
 
 
 @pytest.fixture(scope="session")
@@ -39,7 +54,7 @@ def daemon(shared_daemon, monkeypatch):
     """The SDK points at it. The test fails if it leaks anything, or logs an error."""
     shared_daemon.use_in_sdk(monkeypatch)
     yield shared_daemon
-    _check_for_leaks(shared_daemon)
+    check_for_leaks(shared_daemon)
 
 
 @pytest.fixture
@@ -48,14 +63,7 @@ def new_daemon(shared_daemon, tmp_path_factory, monkeypatch):
     with ExitStack() as cleanup:
 
         def start(settings=None, environment=None):
-            daemon = Daemon(tmp_path_factory.mktemp("own"), settings, environment)
-            # A copy of a repository in which `base` has booted saves each of them a boot.
-            unshared = shutil.ignore_patterns("pins", "sweeps", ".*")
-            shutil.copytree(
-                shared_daemon.repository, daemon.repository, copy_function=os.link, ignore=unshared
-            )
-            cleanup.callback(_dispose, daemon)
-            cleanup.callback(_check_for_leaks, daemon.start())
+            daemon = cleanup.enter_context(own_daemon(shared_daemon, tmp_path_factory, settings, environment))
             daemon.use_in_sdk(monkeypatch)
             return daemon
 

@@ -100,7 +100,7 @@ def test_the_run_script_prints_exports_that_work(environment, monkeypatch, tmp_p
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout.readline().startswith("# aenvd is ready at http://127.0.0.1:")
-            for _ in range(3):
+            for _ in range(4):
                 keyword, assignment = shlex.split(process.stdout.readline())
                 assert keyword == "export"
                 monkeypatch.setenv(*assignment.split("=", 1))

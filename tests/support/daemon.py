@@ -69,6 +69,10 @@ class Daemon:
             **(environment or {}),
         }
         self.api = httpx.Client(base_url=self.url, headers={"X-API-Key": KEY}, timeout=PATIENCE)
+        if not IN_LAB:
+            from tests.support.openapi import check_reply  # slow to import there
+
+            self.api.event_hooks["response"].append(check_reply)
         self.log_path = home / "daemon.log"
         self.process = self._idle = None
         self._log_seen = 0
@@ -119,7 +123,12 @@ class Daemon:
         self.start()
 
     def use_in_sdk(self, monkeypatch):
-        for name, value in {"API_URL": self.url, "SANDBOX_URL": self.url, "API_KEY": KEY}.items():
+        for name, value in {
+            "API_URL": self.url,
+            "SANDBOX_URL": self.url,
+            "VOLUME_API_URL": self.url,
+            "API_KEY": KEY,
+        }.items():
             monkeypatch.setenv(f"E2B_{name}", value)
 
     def envd(self, sandbox):
@@ -144,11 +153,13 @@ class Daemon:
         lines, self._log_seen = text[self._log_seen :].splitlines(), len(text)
         return [line for line in lines if '"level": "error"' in line or "Traceback" in line]
 
-    def remove_everything(self):
+    def remove_everything(self, *, keep_snapshots=False):
         while sandboxes := self.api.get("/v2/sandboxes").json():
             for sandbox in sandboxes:
                 self.api.delete(f"/sandboxes/{sandbox['sandboxID']}")
-        while snapshots := self.api.get("/snapshots").json():
+        for volume in self.api.get("/volumes").json():
+            assert self.api.delete(f"/volumes/{volume['volumeID']}").is_success
+        while not keep_snapshots and (snapshots := self.api.get("/snapshots").json()):
             for snapshot in snapshots:
                 assert self.api.delete(f"/templates/{snapshot['snapshotID'].partition(':')[0]}").is_success
         for template in self.api.get("/templates").json():

@@ -96,13 +96,18 @@ def put_manifest(registry, name, tag, manifest):
     return {"mediaType": manifest["mediaType"], "digest": digest(content), "size": len(content)}
 
 
+def _layer_type(types, blob):
+    suffix = {b"\x1f\x8b": "+gzip", b"\x28\xb5": "+zstd"}.get(blob[:2], "")
+    return types["layer"] + suffix * (types is OCI)
+
+
 def put_image(
     registry, name, blobs, diff_ids, *, tag="latest", types=OCI, architecture=None, marks=None, **runtime
 ):
     """`blobs` are the layers as stored. `marks` gives a layer's annotations. Returns a descriptor."""
     platform = {"architecture": architecture or host_architecture(), "os": "linux"}
     configuration = {**platform, "config": runtime, "rootfs": {"type": "layers", "diff_ids": diff_ids}}
-    layers = [put_blob(registry, name, blob, types["layer"]) for blob in blobs]
+    layers = [put_blob(registry, name, blob, _layer_type(types, blob)) for blob in blobs]
     manifest = {
         "mediaType": types["manifest"],
         "config": put_blob(registry, name, json.dumps(configuration).encode(), types["config"]),

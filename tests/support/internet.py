@@ -5,22 +5,42 @@ import socketserver
 import struct
 import subprocess
 import sys
+import tempfile
 import threading
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+
+import dns.message
 
 PUBLIC, PRIVATE, MIRROR, LINK_LOCAL = "203.0.113.2", "10.9.0.2", "10.9.1.2", "169.254.77.1"
-HOST = "203.0.113.1"
+HOST, OTHER = "203.0.113.1", "203.0.113.3"
 PORT = 8080
 
-# Tells each client its address, as it appears here.
+# The names that the resolver has been asked for.
+QUERIES = []
+
+# PORT tells each client its address, as it appears here. 7 echoes. The web's ports tell their own address.
 _SERVER = f"""
-import socket
-server = socket.create_server(("", {PORT}))
+import socketserver, ssl, sys, threading
+tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+tls.load_cert_chain(sys.argv[1])
+
+def attend(client, peer, server):
+    port = server.server_address[1]
+    client = tls.wrap_socket(client, server_side=True) if port == 443 else client
+    if port == {PORT}:
+        client.sendall(peer[0].encode())
+    elif port == 7:
+        while data := client.recv(100):
+            client.sendall(data)
+    else:
+        client.recv(4096)
+        own = client.getsockname()[0]
+        client.sendall(f"HTTP/1.0 200 OK\\r\\nContent-Length: {{len(own)}}\\r\\n\\r\\n{{own}}".encode())
+
+for port in ({PORT}, 7, 80, 443):
+    threading.Thread(target=socketserver.ThreadingTCPServer(("", port), attend).serve_forever).start()
 print(flush=True)
-while True:
-    client, (address, _) = server.accept()
-    client.sendall(address.encode())
-    client.close()
+threading.Event().wait()
 """
 
 
@@ -30,10 +50,12 @@ def _ip(commands, *prefix):
 
 @contextmanager
 def internet():
-    addresses = (PUBLIC, PRIVATE, MIRROR, LINK_LOCAL)
-    with subprocess.Popen(
-        ["unshare", "--net", sys.executable, "-c", _SERVER], stdout=subprocess.PIPE
-    ) as server:
+    addresses = (PUBLIC, OTHER, PRIVATE, MIRROR, LINK_LOCAL)
+    certify = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=tests -keyout - -out -"
+    with tempfile.NamedTemporaryFile() as pem, ExitStack() as running:
+        subprocess.run(certify.split(), stdout=pem, stderr=subprocess.DEVNULL, check=True)
+        command = ["unshare", "--net", sys.executable, "-c", _SERVER, pem.name]
+        server = running.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
         try:
             server.stdout.readline()
             _ip(
@@ -53,10 +75,13 @@ def internet():
 
 
 def _answer(query):
-    """Every name is at PUBLIC, and has no other record."""
+    """Every name but private.test is at PUBLIC, and has no other record."""
+    QUERIES.append(name := dns.message.from_wire(query).question[0].name.to_text(omit_final_dot=True))
     question = query[12 : query.index(b"\0", 12) + 5]
     wants_address = question.endswith(b"\0\1\0\1")
-    record = struct.pack(">HHHIH", 0xC00C, 1, 1, 60, 4) + socket.inet_aton(PUBLIC)
+    record = struct.pack(">HHHIH", 0xC00C, 1, 1, 60, 4) + socket.inet_aton(
+        PRIVATE if name == "private.test" else PUBLIC
+    )
     return query[:2] + struct.pack(">5H", 0x8180, 1, wants_address, 0, 0) + question + record * wants_address
 
 

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import urllib.request
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from aenvd import linux
 from aenvd.config import load_config
 from aenvd.files import locked
 from aenvd.image.debian import SUITE, bootstrap
+from aenvd.image.interpreter.template import system_layer
 from aenvd.image.kernel import modules_in_load_order
 from aenvd.image.kit import set_up
 from aenvd.image.tools import run, step
@@ -27,6 +29,7 @@ LAB_KERNEL = CACHE / "lab-kernel-1"
 SEAWEEDFS = CACHE / "seaweedfs-4.18"
 # Debian with Docker and systemd, as layer.tar.zst.
 SYSTEM_IMAGE = CACHE / "system-image-1"
+CLIENTS = CACHE / "clients-1"
 # A folder with `firecracker` and `jailer`. Set the variable to test another version.
 FIRECRACKER = Path(os.environ.get("AENVD_TEST_FIRECRACKER", CACHE / "firecracker-1.12.1"))
 IN_LAB = "AENVD_TEST_IN_LAB" in os.environ
@@ -105,18 +108,50 @@ def _make_system_image(folder):
     run("mmdebstrap", *options, SUITE, folder / "layer.tar.zst", progress_prefix="I: ")
 
 
-def everything():
-    kit = set_up(
-        load_config({"AENV_DEPS_PATH": str(DEPS), "AENV_HOME_PATH": str(CACHE), "AENV_VMM": "qemu-tcg"})
+def _fetch_clients(folder):
+    """Other clients than the Python SDK in .venv: an older one, the JavaScript one, and the CLI."""
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    run(*pip, "--target", folder / "python", "e2b==2.31.0")
+    if shutil.which("micromamba"):  # the current SDK needs a newer Node than Debian 12's
+        run(
+            "micromamba",
+            "create",
+            "--yes",
+            "--always-copy",
+            "--prefix",
+            folder / "node",
+            "--channel=conda-forge",
+            "nodejs=22",
+        )
+    run(
+        "env",
+        f"PATH={folder}/node/bin:{os.environ['PATH']}",
+        "npm",
+        "install",
+        "--prefix",
+        folder,
+        "e2b",
+        "@e2b/cli",
     )
-    with locked(CACHE / "lock"):
-        wanted = {FIRECRACKER: _fetch_firecracker, LAB_KERNEL: _fetch_lab_kernel} if IS_X86 else {}
-        wanted |= {SEAWEEDFS: _fetch_seaweedfs, SYSTEM_IMAGE: _make_system_image}
-        for folder, make in wanted.items():
-            if not folder.exists():
-                with step(f"Fetching {folder.name} for the tests"), _draft_of(folder) as draft:
-                    make(draft)
-    return kit
+
+
+def _provide(folder, make):
+    with locked(folder.with_name(f"{folder.name}.lock")):
+        if not folder.exists():
+            with step(f"Fetching {folder.name} for the tests"), _draft_of(folder) as draft:
+                make(draft)
+
+
+def everything():
+    config = load_config({"AENV_DEPS_PATH": str(DEPS), "AENV_HOME_PATH": str(CACHE), "AENV_VMM": "qemu-tcg"})
+    wanted = {SYSTEM_IMAGE: _make_system_image, SEAWEEDFS: _fetch_seaweedfs, CLIENTS: _fetch_clients}
+    wanted |= {FIRECRACKER: _fetch_firecracker, LAB_KERNEL: _fetch_lab_kernel} if IS_X86 else {}
+    DEPS.mkdir(parents=True, exist_ok=True)
+    with ThreadPoolExecutor(3) as pool:
+        jobs = [pool.submit(system_layer, DEPS), pool.submit(set_up, config)]
+        jobs += [pool.submit(_provide, *each) for each in wanted.items() if not each[0].exists()]
+    for job in jobs:
+        job.result()
 
 
 def isolate():

@@ -5,10 +5,8 @@ import json
 import os
 import subprocess
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
-import httpx
 import pytest
 
 from aenvd.config import Config, ImageConfig, RegistryConfig, ResolverConfig
@@ -18,6 +16,7 @@ from aenvd.image.pull import amazon_login
 from aenvd.snap import distribution
 from aenvd.snap.distribution import Registries
 from aenvd.snap.logins import Login
+from tests.support.front import Front
 from tests.support.images import DOCKER, OCI, digest, entry, publish, put_image, put_manifest, tar
 from tests.support.relay import serving
 from tests.support.services import PASSWORD, USERNAME, password_auth, running_registry
@@ -45,36 +44,6 @@ def _pulled(repository, folder):
     [layer] = find_image(repository, "latest").layers
     repository.download(layer.digest, layer.size, folder / "layer")
     return (folder / "layer").read_bytes()
-
-
-class Front(ThreadingHTTPServer):
-    """`intercept` answers a request with a status, headers and a body, or leaves it to the registry."""
-
-    def __init__(self, registry, intercept):
-        front, self.seen = self, []
-
-        class Handler(BaseHTTPRequestHandler):
-            def do_GET(self):
-                self.body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-                front.seen.append(self)
-                status, headers, body = intercept(self) or self.forward()
-                self.send_response(status)
-                for name, value in {"content-length": len(body), **headers}.items():
-                    self.send_header(name, value)
-                self.end_headers()
-                self.wfile.write(body)
-
-            def forward(self):
-                reply = httpx.get(registry.url + self.path, headers=dict(self.headers))
-                return reply.status_code, dict(reply.headers), reply.content
-
-            def log_message(self, *_):
-                pass
-
-            do_POST = do_GET
-
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.host = f"127.0.0.1:{self.server_address[1]}"
 
 
 @pytest.mark.parametrize(

@@ -17,9 +17,9 @@
 enum request_kind {
     HELLO = 1, PING, SPAWN, ATTACH, PROCESSES, SIGNAL, INPUT, CLOSE_INPUT, RESIZE,
     STAT, LIST, MAKE_DIRECTORIES, RENAME, REMOVE, READ, READ_SMALL, WRITE,
-    WATCH, WATCH_EVENTS, UNWATCH, SYNC, USAGE, DIAL, DESCRIBE, SYMLINK, MOUNT,
+    WATCH, WATCH_EVENTS, UNWATCH, SYNC, USAGE, DIAL, DESCRIBE, SYMLINK, MOUNT, RELAY, UNRELAY,
     REQUEST_KINDS,
-    UPLOAD_CHUNK = 128, UPLOAD_END,
+    UPLOAD_CHUNK = 128, UPLOAD_END, RELAY_REPLY,
 };
 
 enum reply_kind { DONE = 1, FAILED, ITEM };
@@ -89,6 +89,7 @@ handler handle_stat, handle_list, handle_make_directories, handle_rename, handle
 handler handle_describe, handle_symlink;
 handler handle_read, handle_read_small, handle_write;
 handler handle_watch, handle_watch_events, handle_unwatch;
+handler handle_relay, handle_unrelay;
 
 int reply_done(struct connection *c);
 int put_entry(struct connection *c, enum reply_kind kind, const char *path);

@@ -36,6 +36,8 @@ static handler *const handlers[REQUEST_KINDS] = {
     [DESCRIBE] = handle_describe,
     [SYMLINK] = handle_symlink,
     [MOUNT] = handle_mount,
+    [RELAY] = handle_relay,
+    [UNRELAY] = handle_unrelay,
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

@@ -2,23 +2,40 @@
 
 import socket
 from contextlib import suppress
+from types import ModuleType
 
 import trio
+from hypercorn import protocol
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
+from hypercorn.protocol import h2, h11
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ASGIFramework, LifespanState
 
 from aenvd.log import log
+from aenvd.proxy.http2 import Http2, Outbox
+from aenvd.proxy.streams import Stream, Tunnel
+from aenvd.proxy.tls import Certificate
 from aenvd.tasks import background
+
+
+def _replace_classes() -> None:
+    """Hypercorn has no other way to be given them."""
+    replacements: dict[ModuleType, dict[str, type]] = {
+        protocol: {"H2Protocol": Http2},
+        h11: {"HTTPStream": Stream, "WSStream": Tunnel},
+        h2: {"HTTPStream": Stream, "WSStream": Stream, "StreamBuffer": Outbox},
+    }
+    for module, classes in replacements.items():
+        vars(module).update(classes)
 
 
 def _settings() -> Config:
     settings = Config()
     settings.keep_alive_timeout = 620  # longer than clients pool a connection, so they close it first
     settings.keep_alive_max_requests = 1 << 62
-    settings.h2_max_concurrent_streams = 1000
+    settings.max_app_queue_size = 2
     settings.h11_max_incomplete_size = 64 << 10
     settings.include_server_header = False
     return settings
@@ -32,8 +49,11 @@ async def _close_when_cancelled(stream: trio.SocketStream) -> None:
         stream.socket.close()
 
 
-async def serve_http(app: ASGIFramework, listener: socket.socket) -> None:
+async def serve_http(
+    app: ASGIFramework, listener: socket.socket, certificate: Certificate | None = None
+) -> None:
     """Until cancelled, which drops every connection."""
+    _replace_classes()
     wrapper, settings, context = ASGIWrapper(app), _settings(), WorkerContext(None)
 
     async def attend(stream: trio.SocketStream) -> None:
@@ -42,7 +62,10 @@ async def serve_http(app: ASGIFramework, listener: socket.socket) -> None:
                 stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             async with background() as tasks:
                 tasks.start_soon(_close_when_cancelled, stream)
-                await TCPServer(wrapper, settings, context, LifespanState({}), stream).run()  # type: ignore[arg-type]
+                secure = certificate and trio.SSLStream(
+                    stream, certificate.context(), server_side=True, https_compatible=True
+                )
+                await TCPServer(wrapper, settings, context, LifespanState({}), secure or stream).run()  # type: ignore[arg-type]
         except Exception as error:
             log.warning("dropped a connection", error=repr(error))
 

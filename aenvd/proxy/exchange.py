@@ -3,15 +3,18 @@
 import json
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any
+from typing import Any, cast
 from urllib.parse import parse_qsl
 
 import trio
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, HTTPRequestEvent, HTTPScope
 
 from aenvd.errors import InvalidRequest, TooLarge
+from aenvd.proxy.streams import ON_CLOSE, TUNNEL
 from aenvd.strict import shown
 from aenvd.tasks import task_group
+
+Headers = list[tuple[bytes, bytes]]
 
 _LINGER_SECONDS = 5
 
@@ -40,11 +43,18 @@ class Exchange:
         self.method, self.path = scope["method"], scope["path"]
         self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
         self.started = False
+        self.reply_headers: dict[str, str] = {}  # added to whatever the reply turns out to be
         # Cancelled when the client hangs up. Work that is safe to abandon runs inside it.
         self.while_connected = trio.CancelScope()
         self._send = send
         self._arrived, self._messages = trio.open_memory_channel[HTTPRequestEvent](0)
         self._more_body = True
+        self._extensions = cast(dict[str, Any], scope["extensions"])
+        self._extensions[ON_CLOSE] = self.while_connected.cancel
+
+    @property
+    def is_tunnel(self) -> bool:
+        return TUNNEL in self._extensions
 
     @property
     def query(self) -> dict[str, str]:
@@ -79,9 +89,14 @@ class Exchange:
         if not self.while_connected.cancel_called:
             await self._send(message)
 
+    async def start_raw(self, status: int, headers: Headers) -> None:
+        await self.send({"type": "http.response.start", "status": status, "headers": headers})
+
     async def start(self, status: int, headers: Mapping[str, str]) -> None:
-        encoded = [(name.lower().encode(), value.encode()) for name, value in headers.items()]
-        await self.send({"type": "http.response.start", "status": status, "headers": encoded})
+        merged = {**self.reply_headers, **headers}
+        await self.start_raw(
+            status, [(name.lower().encode(), value.encode()) for name, value in merged.items()]
+        )
 
     async def write(self, data: bytes) -> None:
         await self.send({"type": "http.response.body", "body": data, "more_body": True})
@@ -90,7 +105,7 @@ class Exchange:
         """A reply that is started and never finished cuts the connection."""
         # Closing on a client that is still sending resets the connection, and it may never see the reply.
         with trio.move_on_after(_LINGER_SECONDS), suppress(InvalidRequest):
-            while await self.receive_some():
+            while not self.is_tunnel and await self.receive_some():
                 pass
         await self.send({"type": "http.response.body", "body": b"", "more_body": False})
 
@@ -110,7 +125,6 @@ class Exchange:
             while (message := await receive())["type"] == "http.request":
                 with suppress(trio.BrokenResourceError):
                     await self._arrived.send(message)
-            self.while_connected.cancel()
 
 
 @asynccontextmanager

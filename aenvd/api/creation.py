@@ -1,0 +1,94 @@
+"""The routes that make a sandbox from a template or an image."""
+
+import hashlib
+import json
+import re
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from quart import Blueprint, request
+from quart.typing import ResponseReturnValue
+
+from aenvd.api import bodies, shapes
+from aenvd.api.envd import PORT as ENVD_PORT
+from aenvd.api.recipes import ColdStart, in_bytes
+from aenvd.api.requests import body, node
+from aenvd.errors import InvalidRequest
+from aenvd.image.cold import Drive, cold_start
+from aenvd.proxy.exchange import parse_json
+from aenvd.sandbox.mounts import VolumeMount
+from aenvd.sandbox.node import Wish
+from aenvd.sandbox.records import FOR_EVER, Ingress, OnExpiry, Options
+from aenvd.sandbox.sandbox import Sandbox
+from aenvd.strict import shown
+from aenvd.tasks import in_thread
+
+routes = Blueprint("creation", __name__)
+
+_USUAL_TIMEOUT, _FIRST_GENERATION_TIMEOUT = 300, 15
+_ON_EXPIRY: dict[bool | None, OnExpiry] = {True: "pause", False: "kill", None: "default"}
+
+
+def timeout_or_default(asked: int | None, *, short: bool = False) -> int:
+    if asked is not None:
+        return asked
+    configured = node().host.config.orchestrator.default_sandbox_timeout_secs
+    return configured or (_FIRST_GENERATION_TIMEOUT if short else _USUAL_TIMEOUT)
+
+
+async def _mount(asked: bodies.VolumeMount) -> VolumeMount:
+    volume = await in_thread(node().host.volumes.named, asked.name)
+    return VolumeMount(volume.id, volume.name, volume.quota, bodies.check_mount_path(asked.path))
+
+
+async def _wish(asked: bodies.Create, *, internet: bool = True) -> Wish:
+    host, network = node().host, asked.network
+    if asked.auto_resume.enabled and not asked.auto_pause_memory:
+        raise InvalidRequest("autoResume needs a pause that keeps memory, so autoPauseMemory cannot be false")
+    if ENVD_PORT in network.https_ports:
+        raise InvalidRequest(f"network.httpsPorts cannot hold envd's port, {ENVD_PORT}")
+    if asked.extension:
+        host.hooks.require()
+    timeout = timeout_or_default(asked.timeout, short=request.path == "/sandboxes")
+    # Here alone a null differs from a key that was left out.
+    kept_for_ever = parse_json(await request.get_data()).get("pausedRetentionSeconds", 1) is None
+    least_awake = host.config.orchestrator.auto_resume_min_sandbox_timeout_secs
+    options = Options(
+        metadata=asked.metadata,
+        on_expiry=_ON_EXPIRY[asked.auto_pause],
+        expiry_keeps_memory=asked.auto_pause_memory,
+        wakes_for=max(timeout, least_awake) if asked.auto_resume.enabled else None,
+        retention=FOR_EVER if kept_for_ever else asked.retention,
+        egress=network.policy(internet and asked.allow_internet_access),
+        ingress=Ingress(network.public, network.host_mask, network.https_ports, network.reaches_loopback),
+        volumes=tuple([await _mount(each) for each in asked.volumes]),
+        extension=asked.extension,
+    )
+    return Wish(timeout, options, asked.environment, vcpus=asked.vcpus, memory_mib=asked.memory_mib)
+
+
+async def _created(wish: Wish, create: Callable[[], Awaitable[Sandbox]]) -> ResponseReturnValue:
+    key = request.headers.get("Idempotency-Key")
+    if key is None:
+        sandbox = await create()
+    elif re.fullmatch(r"[!-~]{1,255}", key):
+        content = json.dumps(parse_json(await request.get_data()), sort_keys=True)
+        sandbox = await node().once(key, hashlib.sha256(content.encode()).hexdigest(), wish.id, create)
+    else:
+        raise InvalidRequest(f"Idempotency-Key must be 1 to 255 printable ASCII characters, not {shown(key)}")
+    return shapes.handle(sandbox.record), 201, {"X-Agentenv-Sandbox-Id": sandbox.id}
+
+
+@routes.post("/sandboxes")
+@routes.post("/v2/sandboxes")
+async def create() -> ResponseReturnValue:
+    wish = await _wish(asked := await body(bodies.Create))
+    return await _created(wish, partial(node().create, asked.template, wish, reboot=not asked.memory))
+
+
+@routes.post("/sandboxes-cold")
+async def create_from_image() -> ResponseReturnValue:
+    asked = await body(ColdStart)
+    drives = [Drive(asked.image, in_bytes(asked.disk_mib)), *(each.drive() for each in asked.drives)]
+    wish = await _wish(asked, internet=asked.internet)
+    return await _created(wish, partial(cold_start, node(), drives, wish, asked.start, asked.ready))

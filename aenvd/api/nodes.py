@@ -1,0 +1,88 @@
+"""The node itself: its description, its metrics for Prometheus, and the document of this API."""
+
+import platform
+import shutil
+from importlib.resources import files
+
+import prometheus_client
+import psutil
+from quart import Blueprint, Response, jsonify
+from quart.typing import ResponseReturnValue
+
+from aenvd import __version__, metrics
+from aenvd.api.requests import node
+from aenvd.errors import NotFound
+from aenvd.files import MIB
+from aenvd.sandbox.host import host_cpu
+from aenvd.sandbox.lifecycle import State
+from aenvd.strict import shown
+
+routes = Blueprint("nodes", __name__)
+
+
+def _allocated(state: State) -> tuple[int, int, int]:
+    """Sandboxes, vCPUs and bytes of memory."""
+    sizes = [record.snapshot for record in node().records() if record.state is state]
+    return (
+        len(sizes),
+        sum(each.vcpus or 0 for each in sizes),
+        sum(each.memory_mib or 0 for each in sizes) * MIB,
+    )
+
+
+def _shape() -> dict[str, object]:
+    host, memory = node().host, psutil.virtual_memory()
+    disk, running, paused = (
+        shutil.disk_usage(host.config.home),
+        _allocated(State.RUNNING),
+        _allocated(State.PAUSED),
+    )
+    return {
+        "id": host.claim.node_id,
+        "version": __version__,
+        "status": "draining" if node().draining else "ready",
+        "vmm": node().vmm.build,
+        "machineInfo": {"cpuArchitecture": platform.machine(), "cpuModel": host_cpu()[0]},
+        "sandboxCount": running[0],
+        "sandboxPausedCount": paused[0],
+        "sandboxStartingCount": node().starting,
+        "createSuccesses": node().creates["started"],
+        "createFails": node().creates["failed"],
+        "metrics": {
+            "cpuCount": psutil.cpu_count(),
+            "cpuPercent": round(psutil.cpu_percent()),
+            "memoryTotalBytes": memory.total,
+            "memoryUsedBytes": memory.total - memory.available,
+            "allocatedCPU": running[1],
+            "allocatedMemoryBytes": running[2],
+            "pausedAllocatedCPU": paused[1],
+            "pausedAllocatedMemoryBytes": paused[2],
+            "disks": [
+                {"mountPoint": str(host.config.home), "usedBytes": disk.used, "totalBytes": disk.total}
+            ],
+        },
+    }
+
+
+@routes.get("/nodes")
+async def list_all() -> Response:
+    return jsonify([_shape()])
+
+
+@routes.get("/nodes/<id>")
+async def describe(id: str) -> ResponseReturnValue:
+    if id != node().host.claim.node_id:
+        raise NotFound(f"node {shown(id)} was not found")
+    return _shape()
+
+
+@routes.get("/metrics")
+async def for_prometheus() -> Response:
+    for state in (State.RUNNING, State.PAUSED):
+        metrics.SANDBOXES.labels(state).set(_allocated(state)[0])
+    return Response(prometheus_client.generate_latest(), content_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+
+@routes.get("/openapi.yaml")
+async def document() -> Response:
+    return Response((files("aenvd.api") / "openapi.yaml").read_bytes(), content_type="application/yaml")

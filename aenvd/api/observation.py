@@ -1,0 +1,98 @@
+"""A sandbox's metrics and logs."""
+
+import json
+from itertools import islice
+
+from quart import Blueprint, Response, jsonify, request
+from quart.typing import ResponseReturnValue
+
+from aenvd.api.requests import PAGE_LIMIT, node, timestamp
+from aenvd.errors import InvalidRequest
+from aenvd.proxy.exchange import whole_number
+from aenvd.sandbox.journal import EVENTS_KEPT, Event, Sample
+from aenvd.sandbox.sandbox import Sandbox
+
+routes = Blueprint("observation", __name__)
+
+_FAR_FUTURE = 10**14
+
+
+def _number(name: str, default: int) -> int:
+    return whole_number(request.args.get(name) or str(default), name)
+
+
+def _metric(sandbox: Sandbox, sample: Sample) -> dict[str, object]:
+    return {
+        "timestamp": timestamp(sample.at),
+        "timestampUnix": int(sample.at.timestamp()),
+        "cpuCount": sandbox.record.snapshot.vcpus,
+        "cpuUsedPct": sample.cpu_percent,
+        "memUsed": sample.memory_used,
+        "memTotal": sample.memory_total,
+        "memCache": sample.memory_cached,
+        "diskUsed": sample.disk_used,
+        "diskTotal": sample.disk_total,
+    }
+
+
+@routes.get("/sandboxes/<id>/metrics")
+async def history(id: str) -> Response:
+    sandbox, start, end = await node().get(id), _number("start", 0), _number("end", _FAR_FUTURE)
+    if sandbox.is_running and not sandbox.journal.samples:
+        await sandbox.journal.sample(sandbox.guest)
+    return jsonify(
+        [
+            _metric(sandbox, each)
+            for each in sandbox.journal.samples
+            if start <= int(each.at.timestamp()) <= end
+        ]
+    )
+
+
+@routes.get("/sandboxes/metrics")
+async def latest() -> ResponseReturnValue:
+    ids = [id for text in request.args.getlist("sandbox_ids") for id in text.split(",")]
+    if len(ids) > PAGE_LIMIT:
+        raise InvalidRequest(f"sandbox_ids must be at most {PAGE_LIMIT}, not {len(ids)}")
+    sampled = (each for each in map(node().find, ids) if each and each.journal.samples)
+    return {"sandboxes": {each.id: _metric(each, each.journal.samples[-1]) for each in sampled}}
+
+
+def _entry(event: Event) -> dict[str, object]:
+    return {
+        "timestamp": timestamp(event.at),
+        "level": "info",
+        "message": event.message,
+        "fields": event.fields,
+    }
+
+
+async def _events(id: str, since: str, *, backward: bool = False) -> list[Event]:
+    events, cursor = (await node().get(id)).journal.events, _number(since, _FAR_FUTURE * backward)
+    if backward:
+        chosen = (each for each in reversed(events) if int(each.at.timestamp() * 1000) <= cursor)
+    else:
+        chosen = (each for each in events if int(each.at.timestamp() * 1000) >= cursor)
+    search = request.args.get("search", "")
+    return list(islice((each for each in chosen if search in each.message), _number("limit", EVENTS_KEPT)))
+
+
+@routes.get("/sandboxes/<id>/logs")
+async def logs(id: str) -> ResponseReturnValue:
+    events = await _events(id, "start")
+    lines = [
+        {
+            "timestamp": timestamp(each.at),
+            "line": json.dumps({**each.fields, "level": "info", "message": each.message}),
+        }
+        for each in events
+    ]
+    return {"logs": lines, "logEntries": [_entry(each) for each in events]}
+
+
+@routes.get("/v2/sandboxes/<id>/logs")
+async def log_entries(id: str) -> ResponseReturnValue:
+    events = await _events(id, "cursor", backward=request.args.get("direction") == "backward")
+    return {
+        "logs": [] if request.args.get("level") in ("warn", "error") else [_entry(each) for each in events]
+    }

@@ -1,0 +1,608 @@
+openapi: 3.1.0
+info:
+  title: aenvd
+  version: "1"
+  description: >-
+    E2B's API and aenvd's additions. Routes under the tag `sandbox` are addressed to one sandbox, by the host
+    name `{port}-{id}.{domain}` or by the headers `E2b-Sandbox-Id` and `E2b-Sandbox-Port`. Any path on a port
+    other than 49983 goes to the guest's own server.
+security: [{ApiKey: []}]
+
+x-shorthand:
+  - &text {type: string}
+  - &texts {type: array, items: *text}
+  - &names {type: object, additionalProperties: *text}
+  - &count {type: integer, minimum: 0}
+  - &flag {type: boolean}
+  - &time {type: string, pattern: '^\d{4}-\d\d-\d\dT[\d:.]+Z$'}
+  - &id {name: id, in: path, required: true, schema: *text}
+  - &reference {name: reference, in: path, required: true, schema: *text, description: "A name or an ID, with an optional :tag"}
+  - &buildId {name: build_id, in: path, required: true, schema: *text}
+  - &limit {name: limit, in: query, schema: {type: integer, minimum: 1}}
+  - &next {name: nextToken, in: query, schema: *text, description: From the header X-Next-Token of the last page}
+  - &path {name: path, in: query, required: true, schema: *text}
+  - &uid {name: uid, in: query, schema: *count}
+  - &gid {name: gid, in: query, schema: *count}
+  - &mode {name: mode, in: query, schema: *count}
+  - &force {name: force, in: query, schema: *flag}
+  - &error {description: A failure, content: {application/json: {schema: {$ref: "#/components/schemas/Error"}}}}
+  - &fault {description: A failure, content: {application/json: {schema: {$ref: "#/components/schemas/Fault"}}}}
+  - &done {"204": {description: Done}, default: *error}
+  - &bytes {application/octet-stream: {}}
+  - &object {description: The object, content: {application/json: {schema: {type: object}}}}
+  - &handle {description: A running sandbox, content: {application/json: {schema: {$ref: "#/components/schemas/Handle"}}}}
+  - &snapshot {description: A snapshot, content: {application/json: {schema: {$ref: "#/components/schemas/Snapshot"}}}}
+  - &volume {description: A volume, content: {application/json: {schema: {$ref: "#/components/schemas/Volume"}}}}
+  - &entry {description: The entry, content: {application/json: {schema: {$ref: "#/components/schemas/VolumeEntry"}}}}
+
+paths:
+  /health:
+    get: {summary: Whether a base sandbox can be created, security: [], responses: *done}
+  /metrics:
+    get: {summary: Metrics for Prometheus, security: [], responses: {"200": {description: Metrics, content: {text/plain: {}}}}}
+  /openapi.yaml:
+    get: {summary: This document, security: [], responses: {"200": {description: It, content: {application/yaml: {}}}}}
+  /nodes:
+    get:
+      summary: List nodes
+      responses:
+        "200": {description: Nodes, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Node"}}}}}
+        default: *error
+  /nodes/{id}:
+    get:
+      summary: Describe a node
+      parameters: [*id]
+      responses:
+        "200": {description: The node, content: {application/json: {schema: {$ref: "#/components/schemas/Node"}}}}
+        default: *error
+
+  /v2/sandboxes:
+    post: &create
+      summary: Create a sandbox
+      parameters: [&key {name: Idempotency-Key, in: header, schema: *text}]
+      requestBody: {content: {application/json: {schema: {$ref: "#/components/schemas/NewSandbox"}}}}
+      responses: {"201": *handle, default: *error}
+    get: &list
+      summary: List sandboxes
+      parameters:
+        - *limit
+        - *next
+        - {name: state, in: query, schema: *text}
+        - {name: metadata, in: query, schema: *text}
+        - {name: template, in: query, schema: *text}
+        - {name: startedAfter, in: query, schema: *text}
+        - {name: order, in: query, schema: {enum: [asc, desc]}}
+      responses:
+        "200": {description: Sandboxes, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Listed"}}}}}
+        default: *error
+  /sandboxes:
+    post: *create
+    get: {<<: *list, summary: "List the running sandboxes, with no pages"}
+  /sandboxes-cold:
+    post:
+      summary: Boot an image with no template
+      parameters: [*key]
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/ColdStart"}}}}
+      responses: {"201": *handle, default: *error}
+  /sandboxes/metrics:
+    get:
+      summary: The latest sample of several sandboxes
+      parameters: [{name: sandbox_ids, in: query, schema: *text}]
+      responses:
+        "200":
+          description: By sandbox
+          content: {application/json: {schema: {required: [sandboxes], properties: {sandboxes: {additionalProperties: {$ref: "#/components/schemas/Metric"}}}}}}
+        default: *error
+  /sandboxes/{id}:
+    parameters: [*id]
+    get:
+      summary: Describe a sandbox
+      responses:
+        "200": {description: The sandbox, content: {application/json: {schema: {$ref: "#/components/schemas/Detail"}}}}
+        default: *error
+    delete: {summary: Kill a sandbox, responses: *done}
+  /v2/sandboxes/{id}/connect: &connect
+    parameters: [*id]
+    post:
+      summary: Resume a sandbox (201), or extend its life (200)
+      requestBody: {content: {application/json: {schema: {properties: {timeout: *count, memory: *flag}}}}}
+      responses: {"200": *handle, "201": *handle, default: *error}
+  /sandboxes/{id}/connect: *connect
+  /sandboxes/{id}/resume: *connect
+  /sandboxes/{id}/timeout:
+    parameters: [*id]
+    post:
+      summary: Set the seconds that are left
+      requestBody: {required: true, content: {application/json: {schema: {required: [timeout], properties: {timeout: *count}}}}}
+      responses: *done
+  /sandboxes/{id}/refreshes:
+    parameters: [*id]
+    post:
+      summary: Extend a sandbox's life
+      requestBody: {content: {application/json: {schema: {properties: {duration: *count}}}}}
+      responses: *done
+  /sandboxes/{id}/pause:
+    parameters: [*id]
+    post:
+      summary: Pause a sandbox
+      requestBody: {content: {application/json: {schema: {properties: {memory: *flag, requireHealthyGuest: *flag, pausedRetentionSeconds: *count}}}}}
+      responses: *done
+  /sandboxes/{id}/fork:
+    parameters: [*id]
+    post:
+      summary: Fork a sandbox
+      requestBody: {content: {application/json: {schema: {properties: {count: *count, timeout: *count}}}}}
+      responses:
+        "201":
+          description: Each child, or why it did not start
+          content:
+            application/json:
+              schema:
+                type: array
+                items:
+                  minProperties: 1
+                  additionalProperties: false
+                  properties: {sandbox: {$ref: "#/components/schemas/Handle"}, error: {$ref: "#/components/schemas/Error"}}
+        default: *error
+  /sandboxes/{id}/network:
+    parameters: [*id]
+    put:
+      summary: Replace a sandbox's egress policy
+      requestBody: {content: {application/json: {schema: {properties: {allowOut: *texts, denyOut: *texts, dnsServers: *texts, allow_internet_access: *flag}}}}}
+      responses: *done
+  /sandboxes/{id}/paused-retention:
+    parameters: [*id]
+    put:
+      summary: Set how long a pause is kept; null means for ever
+      requestBody: {content: {application/json: {schema: {properties: {pausedRetentionSeconds: &seconds {type: [integer, "null"]}}}}}}
+      responses: *done
+  /sandboxes/{id}/custom-extension-params:
+    parameters: [*id]
+    get: {summary: The extension's parameters, responses: {"200": *object, default: *error}}
+    patch:
+      summary: Have the extension change them
+      requestBody: {content: {application/json: {schema: {type: object}}}}
+      responses: {"200": *object, default: *error}
+  /sandboxes/{id}/balloon:
+    parameters: [*id]
+    put:
+      summary: Ask the guest to hand memory back
+      requestBody: {required: true, content: {application/json: {schema: {required: [amountMB], properties: {amountMB: *count}}}}}
+      responses: *done
+    get:
+      summary: How much it has handed back
+      responses:
+        "200": {description: The amount, content: {application/json: {schema: {required: [actualMB], properties: {actualMB: *count}}}}}
+        default: *error
+  /sandboxes/{id}/stops:
+    parameters: [*id]
+    get:
+      summary: The stops of the last day
+      responses:
+        "200": {description: Newest first, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Stop"}}}}}
+        default: *error
+  /sandboxes/{id}/metrics:
+    parameters: [*id, {name: start, in: query, schema: *count}, {name: end, in: query, schema: *count}]
+    get:
+      summary: Samples of a sandbox's use
+      responses:
+        "200": {description: Oldest first, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Metric"}}}}}
+        default: *error
+  /sandboxes/{id}/logs:
+    parameters: [*id, *limit, {name: start, in: query, schema: *count}]
+    get:
+      summary: A sandbox's events, from a time in milliseconds
+      responses:
+        "200":
+          description: Events
+          content:
+            application/json:
+              schema:
+                required: [logs, logEntries]
+                properties:
+                  logs: {type: array, items: {required: [timestamp, line]}}
+                  logEntries: &logEntries {type: array, items: {$ref: "#/components/schemas/LogEntry"}}
+        default: *error
+  /v2/sandboxes/{id}/logs:
+    parameters:
+      - *id
+      - *limit
+      - {name: cursor, in: query, schema: *count}
+      - {name: direction, in: query, schema: {enum: [forward, backward]}}
+      - {name: level, in: query, schema: *text}
+      - {name: search, in: query, schema: *text}
+    get:
+      summary: A sandbox's events
+      responses:
+        "200": &logs {description: Entries, content: {application/json: {schema: {required: [logs], properties: {logs: *logEntries}}}}}
+        default: *error
+
+  /sandboxes/{id}/snapshots:
+    parameters: [*id]
+    post:
+      summary: Take a snapshot
+      requestBody: {content: {application/json: {schema: {properties: {name: *text, memory: *flag}}}}}
+      responses: {"201": *snapshot, default: *error}
+  /snapshots:
+    get:
+      summary: List snapshots
+      parameters: [*limit, *next, {name: sandboxID, in: query, schema: *text}, {name: name, in: query, schema: *text}]
+      responses:
+        "200": {description: Newest first, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Snapshot"}}}}}
+        default: *error
+  /snapshots/{reference}:
+    parameters: [*reference]
+    get: {summary: Describe a snapshot, responses: {"200": *snapshot, default: *error}}
+  /snapshots/{reference}/push:
+    parameters: [*reference]
+    post:
+      summary: Push the root disk to a registry, as an overlaybd image
+      requestBody:
+        required: true
+        content: {application/json: {schema: {required: [image], properties: {image: *text, allowUnsynced: *flag, registry: {$ref: "#/components/schemas/Credentials"}}}}}
+      responses:
+        "201": {description: Its name by digest, content: {application/json: {schema: {required: [imageRef], properties: {imageRef: *text}}}}}
+        default: *error
+
+  /images:
+    post:
+      summary: Upload an OCI layout, or an archive from docker save
+      requestBody: {required: true, content: *bytes}
+      responses:
+        "201": {description: A name for it, content: {application/json: {schema: {required: [image], properties: {image: *text}}}}}
+        default: *error
+  /v3/templates:
+    post:
+      summary: Ask for a build
+      requestBody:
+        required: true
+        content: {application/json: {schema: {properties: {name: *text, tags: *texts, cpuCount: *count, memoryMB: *count, diskSizeMB: *count, minFreeDiskMb: *count}}}}
+      responses:
+        "202": {description: The build, content: {application/json: {schema: {required: [templateID, buildID, public, names, tags, aliases]}}}}
+        default: *error
+  /templates/{id}/files/{hash}:
+    parameters: [*id, {name: hash, in: path, required: true, schema: *text}]
+    get:
+      summary: Where to upload a COPY's files
+      responses:
+        "201": {description: A signed link, content: {application/json: {schema: {required: [present, url], properties: {present: *flag, url: *text}}}}}
+        default: *error
+  /build-files/{name}:
+    parameters:
+      - {name: name, in: path, required: true, schema: *text}
+      - {name: expires, in: query, required: true, schema: *count}
+      - {name: signature, in: query, required: true, schema: *text}
+    put:
+      summary: Upload a COPY's files, as a tar
+      security: []
+      requestBody: {required: true, content: *bytes}
+      responses: {"200": *object, default: *error}
+  /v2/templates/{id}/builds/{build_id}:
+    parameters: [*id, *buildId]
+    post:
+      summary: Start a build
+      requestBody: {required: true, content: {application/json: {schema: {$ref: "#/components/schemas/Recipe"}}}}
+      responses: {"202": {description: Started}, default: *error}
+  /templates/{id}/builds/{build_id}/status:
+    parameters: [*id, *buildId, *limit, {name: logsOffset, in: query, schema: *count}]
+    get:
+      summary: A build's state, and a page of its log
+      responses:
+        "200":
+          description: The state
+          content:
+            application/json:
+              schema:
+                required: [templateID, buildID, status, logs, logEntries]
+                properties:
+                  status: &status {enum: [waiting, building, ready, error]}
+                  logs: *texts
+                  logEntries: *logEntries
+                  reason: {required: [message, step], properties: {message: *text, step: *text, logEntries: *logEntries}}
+        default: *error
+  /templates/{id}/builds/{build_id}/logs:
+    parameters: [*id, *buildId, *limit, {name: offset, in: query, schema: *count}]
+    get: {summary: A page of a build's log, responses: {"200": *logs, default: *error}}
+  /v2/templates: &templates
+    get:
+      summary: List templates
+      parameters: [*limit, *next, {name: search, in: query, schema: *text}]
+      responses:
+        "200": {description: Newest first, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Template"}}}}}
+        default: *error
+  /templates: *templates
+  /templates/tags:
+    post:
+      summary: Point tags at a build
+      requestBody: {required: true, content: {application/json: {schema: {required: [target, tags], properties: {target: *text, tags: *texts}}}}}
+      responses:
+        "201": {description: The build, content: {application/json: {schema: {required: [buildID, tags]}}}}
+        default: *error
+    delete:
+      summary: Remove tags
+      requestBody: {required: true, content: {application/json: {schema: {required: [name, tags], properties: {name: *text, tags: *texts}}}}}
+      responses: *done
+  /templates/aliases/{reference}:
+    parameters: [*reference]
+    get:
+      summary: Find a template by its name
+      responses:
+        "200": {description: Its ID, content: {application/json: {schema: {required: [templateID, public]}}}}
+        default: *error
+  /templates/{reference}/tags:
+    parameters: [*reference]
+    get:
+      summary: List a template's tags
+      responses:
+        "200": {description: Tags, content: {application/json: {schema: {type: array, items: {required: [tag, buildID, createdAt]}}}}}
+        default: *error
+  /templates/{reference}/builds:
+    parameters: [*reference, *limit, *next, {name: status, in: query, schema: *text}]
+    get:
+      summary: List a template's builds
+      responses:
+        "200": {description: Newest first, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Build"}}}}}
+        default: *error
+  /v2/templates/{reference}: &template
+    parameters: [*reference]
+    get:
+      summary: Describe a template
+      responses:
+        "200": {description: The template, content: {application/json: {schema: {$ref: "#/components/schemas/Template"}}}}
+        default: *error
+    patch:
+      summary: Mark a template as public or not
+      requestBody: {content: {application/json: {schema: {properties: {public: *flag}}}}}
+      responses:
+        "200": {description: Its names, content: {application/json: {schema: {required: [names], properties: {names: *texts}}}}}
+        default: *error
+  /templates/{reference}:
+    <<: *template
+    delete: {summary: "Delete a template or a snapshot, or one of its tags", responses: *done}
+
+  /volumes:
+    post:
+      summary: Create a volume
+      requestBody: {required: true, content: {application/json: {schema: {required: [name], properties: {name: *text, quotaMB: *count}}}}}
+      responses: {"201": *volume, default: *error}
+    get:
+      summary: List volumes
+      responses:
+        "200": {description: Volumes, content: {application/json: {schema: {type: array, items: {required: [volumeID, name]}}}}}
+        default: *error
+  /volumes/{id}:
+    parameters: [*id]
+    get: {summary: Describe a volume, responses: {"200": *volume, default: *error}}
+    delete: {summary: Delete a volume and its files, responses: *done}
+  /volumecontent/{id}/path:
+    parameters: [*id, *path]
+    get: {summary: Describe a path, security: &byVolume [{VolumeToken: []}], responses: {"200": *entry, default: *fault}}
+    patch:
+      summary: Set its owner or mode
+      security: *byVolume
+      requestBody: {content: {application/json: {schema: {properties: {uid: *count, gid: *count, mode: *count}}}}}
+      responses: {"200": *entry, default: *fault}
+    delete: {summary: "Remove it, with all below it", security: *byVolume, responses: {"204": {description: Done}, default: *fault}}
+  /volumecontent/{id}/dir:
+    parameters: [*id, *path]
+    get:
+      summary: List a directory
+      security: *byVolume
+      parameters: [{name: depth, in: query, schema: *count}]
+      responses:
+        "200": {description: Entries, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/VolumeEntry"}}}}}
+        default: *fault
+    post:
+      summary: Make a directory, and with force its parents
+      security: *byVolume
+      parameters: [*uid, *gid, *mode, *force]
+      responses: {"201": *entry, default: *fault}
+  /volumecontent/{id}/file:
+    parameters: [*id, *path]
+    get: {summary: Read a file, security: *byVolume, responses: {"200": {description: Its bytes, content: *bytes}, default: *fault}}
+    put:
+      summary: Write a file, and with force replace one
+      security: *byVolume
+      parameters: [*uid, *gid, *mode, *force]
+      requestBody: {content: *bytes}
+      responses: {"201": *entry, default: *fault}
+
+  /files:
+    parameters:
+      - {name: path, in: query, schema: *text}
+      - {name: username, in: query, schema: *text}
+      - {name: signature, in: query, schema: *text, description: In place of the access token}
+      - {name: signature_expiration, in: query, schema: *count}
+    get:
+      summary: Download a file
+      tags: [sandbox]
+      security: &bySandbox [{AccessToken: []}]
+      responses: {"200": &file {description: Its bytes, content: {"*/*": {}}}, "206": *file, default: *error}
+    post:
+      summary: Upload files
+      tags: [sandbox]
+      security: *bySandbox
+      requestBody: {required: true, content: {<<: *bytes, multipart/form-data: {}}}
+      responses:
+        "200": {description: The files, content: {application/json: {schema: {type: array, items: {required: [name, path, type]}}}}}
+        default: *error
+  /envs:
+    get:
+      summary: The variables that commands get
+      tags: [sandbox]
+      security: *bySandbox
+      responses: {"200": {description: By name, content: {application/json: {schema: *names}}}, default: *error}
+  /process.Process/{method}:
+    parameters:
+      - {name: method, in: path, required: true, schema: {enum: [Start, Connect, StreamInput, List, SendInput, CloseStdin, SendSignal, Update]}}
+    post: &rpc
+      summary: envd's service, in the Connect protocol with JSON
+      tags: [sandbox]
+      security: *bySandbox
+      requestBody: {content: &messages {application/json: {schema: {type: object}}, application/connect+json: {}}}
+      responses:
+        "200": {description: A reply or a stream, content: *messages}
+        default:
+          description: A failure
+          content: {application/json: {schema: {anyOf: [{$ref: "#/components/schemas/Fault"}, {$ref: "#/components/schemas/Error"}]}}}
+  /filesystem.Filesystem/{method}:
+    parameters:
+      - {name: method, in: path, required: true, schema: {enum: [Stat, ListDir, MakeDir, Move, Remove, WatchDir, CreateWatcher, GetWatcherEvents, RemoveWatcher]}}
+    post: *rpc
+  /proxy/{path}:
+    description: Any method, and WebSockets, go to that path on a port in a guest.
+    parameters:
+      - {name: path, in: path, required: true, schema: *text}
+      - {name: X-Agentenv-Sandbox-Id, in: header, required: true, schema: *text}
+      - {name: X-Agentenv-Target-Port, in: header, required: true, schema: *count}
+      - {name: E2b-Traffic-Access-Token, in: header, schema: *text}
+    get: {summary: The reverse proxy, security: [], responses: {default: {description: The guest's reply, content: {"*/*": {}}}}}
+
+components:
+  securitySchemes:
+    ApiKey: {type: apiKey, in: header, name: X-API-Key}
+    AccessToken: {type: apiKey, in: header, name: X-Access-Token}
+    VolumeToken: {type: http, scheme: bearer}
+  schemas:
+    Error:
+      required: [code, message]
+      properties: {code: *count, message: *text, error_code: *text}
+    Fault:
+      required: [code, message]
+      properties: {code: *text, message: *text}
+    Network:
+      properties:
+        allowOut: *texts
+        denyOut: *texts
+        dnsServers: *texts
+        allowPublicTraffic: *flag
+        exposeLocalhostPorts: *flag
+        maskRequestHost: *text
+        httpsPorts: {type: array, items: *count}
+    NewSandbox:
+      properties:
+        templateID: *text
+        timeout: *count
+        cpuCount: *count
+        memoryMB: *count
+        memory: *flag
+        metadata: *names
+        envVars: *names
+        autoPause: *flag
+        autoPauseMemory: *flag
+        autoResume: {properties: {enabled: *flag}}
+        pausedRetentionSeconds: *seconds
+        allow_internet_access: *flag
+        network: {$ref: "#/components/schemas/Network"}
+        volumeMounts: &mounts {type: array, items: {required: [name, path], properties: {name: *text, path: *text}}}
+        customExtensionParams: {type: object}
+    ColdStart:
+      allOf: [{$ref: "#/components/schemas/NewSandbox"}]
+      required: [image]
+      properties:
+        image: *text
+        diskSizeMB: *count
+        startCmd: *text
+        readyCmd: *text
+        allowInternetAccess: *flag
+        attachedDrives:
+          type: array
+          items:
+            required: [driveID, source]
+            properties:
+              driveID: *text
+              source: {required: [image], properties: {image: *text}}
+              readOnly: *flag
+              mountPath: *text
+              subPath: *text
+              diskSizeMB: *count
+    Identity:
+      required: [sandboxID, templateID, clientID, envdVersion, cpuCount, memoryMB]
+      properties: {sandboxID: *text, templateID: *text, clientID: *text, envdVersion: *text, alias: *text, cpuCount: *count, memoryMB: *count}
+    Handle:
+      allOf: [{$ref: "#/components/schemas/Identity"}]
+      required: [envdAccessToken]
+      properties: {envdAccessToken: *text, trafficAccessToken: *text, domain: *text}
+    Listed:
+      allOf: [{$ref: "#/components/schemas/Identity"}]
+      required: [state, startedAt, endAt, diskSizeMB, metadata, volumeMounts, pausedRetentionSeconds, expiresAt]
+      properties:
+        state: {enum: [running, paused]}
+        startedAt: *time
+        endAt: *time
+        diskSizeMB: *count
+        metadata: *names
+        volumeMounts: *mounts
+        pausedRetentionSeconds: *seconds
+        expiresAt: {anyOf: [*time, {type: "null"}]}
+    Detail:
+      allOf: [{$ref: "#/components/schemas/Listed"}, {$ref: "#/components/schemas/Handle"}]
+      required: [lifecycle, allowInternetAccess, network]
+      unevaluatedProperties: false
+      properties:
+        lifecycle: {required: [onTimeout, autoResume], properties: {onTimeout: {enum: [kill, pause]}, autoResume: *flag}}
+        allowInternetAccess: *flag
+        network: {$ref: "#/components/schemas/Network"}
+        pauseMode: {enum: [full, filesystem]}
+        lastStop: {$ref: "#/components/schemas/Stop"}
+    Stop:
+      required: [cause, outcome, detail, at]
+      properties: {cause: *text, outcome: {enum: [paused, gone]}, detail: *text, at: *time}
+    Metric:
+      required: [timestamp, timestampUnix, cpuCount, cpuUsedPct, memUsed, memTotal, memCache, diskUsed, diskTotal]
+      properties: {timestamp: *time, cpuUsedPct: {type: number, minimum: 0, maximum: 100}}
+      additionalProperties: {type: integer}
+    LogEntry:
+      required: [timestamp, level, message]
+      properties: {timestamp: *time, level: {enum: [debug, info, warn, error]}, message: *text, step: *text, fields: *names}
+    Snapshot:
+      required: [snapshotID, names, cpuCount, memoryMB, diskSizeMB, createdAt, updatedAt]
+      properties: {snapshotID: *text, names: *texts, createdAt: *time, updatedAt: *time}
+      additionalProperties: *count
+    Credentials:
+      properties: {type: {enum: [registry, aws, gcp]}}
+      propertyNames: {enum: [type, username, password, awsAccessKeyId, awsSecretAccessKey, awsRegion, serviceAccountJson]}
+      additionalProperties: *text
+    Recipe:
+      properties:
+        fromImage: *text
+        fromTemplate: *text
+        fromImageRegistry: {$ref: "#/components/schemas/Credentials"}
+        startCmd: *text
+        readyCmd: *text
+        force: *flag
+        steps:
+          type: array
+          items:
+            required: [type]
+            properties: {type: {enum: [RUN, COPY, ADD, ENV, ARG, WORKDIR, USER]}, args: *texts, filesHash: *text, force: *flag}
+    Build:
+      required: [buildID, status, createdAt, updatedAt, cpuCount, memoryMB, tags]
+      properties: {buildID: *text, status: *status, createdAt: *time, updatedAt: *time, cpuCount: *count, memoryMB: *count, tags: *texts}
+    Template:
+      required: [templateID, buildID, names, aliases, public, cpuCount, memoryMB, diskSizeMB, createdAt, updatedAt, buildStatus, defaultBuild]
+      properties:
+        templateID: *text
+        buildID: *text
+        names: *texts
+        aliases: *texts
+        public: *flag
+        cpuCount: *count
+        memoryMB: *count
+        diskSizeMB: *count
+        createdAt: *time
+        updatedAt: *time
+        buildStatus: *status
+        defaultBuild: {$ref: "#/components/schemas/Build"}
+        builds: {type: array, items: {$ref: "#/components/schemas/Build"}}
+    Volume:
+      required: [volumeID, name, token, quotaMB, usedBytes]
+      properties: {volumeID: *text, name: *text, token: *text, domain: *text, quotaMB: *count, usedBytes: *count}
+    VolumeEntry:
+      required: [name, path, type, size, mode, uid, gid, atime, mtime, ctime]
+      properties: {name: *text, path: *text, target: *text, type: {enum: [file, directory, symlink, unknown]}, atime: *time, mtime: *time, ctime: *time}
+      additionalProperties: *count
+    Node:
+      required: [id, version, status, vmm, machineInfo, metrics, sandboxCount, sandboxPausedCount, sandboxStartingCount, createSuccesses, createFails]
+      properties: {id: *text, version: *text, vmm: *text, status: {enum: [ready, draining]}, machineInfo: *names, metrics: {type: object}}
+      additionalProperties: *count

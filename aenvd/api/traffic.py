@@ -1,0 +1,30 @@
+"""A request to a sandbox: for envd, or for one of its own ports."""
+
+from urllib.parse import unquote
+
+from aenvd.api import envd
+from aenvd.api.failures import SANDBOX_NOT_FOUND
+from aenvd.errors import GuestGone
+from aenvd.proxy.exchange import Exchange
+from aenvd.proxy.relay import check_traffic_token, relay
+from aenvd.proxy.routing import Route
+from aenvd.sandbox.node import Node
+
+
+async def serve(exchange: Exchange, node: Node, route: Route, api_key: bytes) -> None:
+    try:
+        sandbox = node.find(route.sandbox_id)
+        if sandbox is None:
+            raise GuestGone(SANDBOX_NOT_FOUND)
+        if route.port is None or route.port == envd.PORT:
+            await envd.serve(exchange, sandbox, unquote(route.path))
+        else:
+            check_traffic_token(exchange, sandbox.record)
+            await sandbox.wake()
+            await relay(exchange, sandbox, route.port, route.path, api_key)
+    except GuestGone:
+        # A stream is cut instead. Clients then ask /health, and get this.
+        if not exchange.started:
+            await exchange.reply(
+                502, {"code": 502, "message": SANDBOX_NOT_FOUND, "sandboxId": route.sandbox_id}
+            )

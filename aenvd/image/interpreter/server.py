@@ -1,0 +1,244 @@
+"""Runs in the guest: E2B's code interpreter protocol, in front of Jupyter kernels."""
+
+import asyncio
+import json
+import os
+import uuid
+from collections.abc import AsyncIterator, Mapping
+from datetime import datetime
+from queue import Empty
+from typing import Any
+
+from jupyter_client.manager import AsyncKernelManager
+from tornado import web
+
+PORT = 49999
+DEFAULT_CONTEXT = "default"
+
+_KERNELS = {"python": "python3", "bash": "bash"}
+_FORMATS = {
+    "text/plain": "text",
+    "text/html": "html",
+    "text/markdown": "markdown",
+    "image/svg+xml": "svg",
+    "image/png": "png",
+    "image/jpeg": "jpeg",
+    "application/pdf": "pdf",
+    "text/latex": "latex",
+    "application/json": "json",
+    "application/javascript": "javascript",
+    "e2b/data": "data",
+    "e2b/chart": "chart",
+}
+_STARTUP = os.path.join(os.path.dirname(__file__), "startup.py")
+
+Line = dict[str, Any]
+
+
+class Refusal(web.HTTPError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(status)
+        self.message = message
+
+
+def sandbox_variables() -> dict[str, str]:
+    """Read each time: the kernel started in the template, before this sandbox had any."""
+    with open("/run/aenv/environment", errors="replace") as file:
+        return dict(entry.split("=", 1) for entry in file.read().split("\0") if entry)
+
+
+def _line(kind: str, content: Mapping[str, Any], sent: datetime) -> Line | None:
+    if kind == "stream":
+        return {"type": content["name"], "text": content["text"], "timestamp": int(sent.timestamp() * 1e9)}
+    if kind == "execute_input":
+        return {"type": "number_of_executions", "execution_count": content["execution_count"]}
+    if kind == "error":
+        return {
+            "type": "error",
+            "name": content["ename"],
+            "value": content["evalue"],
+            "traceback": "\n".join(content["traceback"]),
+        }
+    if kind not in ("execute_result", "display_data"):
+        return None
+    known = {_FORMATS[name]: value for name, value in content["data"].items() if name in _FORMATS}
+    extra = {name: value for name, value in content["data"].items() if name not in _FORMATS}
+    return {
+        "type": "result",
+        "is_main_result": kind == "execute_result",
+        **known,
+        **({"extra": extra} if extra else {}),
+    }
+
+
+class Context:
+    def __init__(self, id: str, language: str, cwd: str) -> None:
+        if language not in _KERNELS:
+            raise Refusal(400, f"language must be one of {', '.join(_KERNELS)}, not {language!r}")
+        self.shape = {"id": id, "language": language, "cwd": cwd}
+        self.turn = asyncio.Lock()
+        self._is_python = language == "python"
+        self._manager = AsyncKernelManager(kernel_name=_KERNELS["python"])
+
+    async def start(self) -> None:
+        os.makedirs(self.shape["cwd"], exist_ok=True)
+        arguments = [
+            f"--IPKernelApp.exec_files={_STARTUP}",
+            "--colors=NoColor",
+            "--HistoryManager.enabled=False",
+        ]
+        await self._manager.start_kernel(cwd=self.shape["cwd"], extra_arguments=arguments)
+        self._client = self._manager.client()
+        self._client.start_channels(hb=False)
+        await self._client.wait_for_ready()
+
+    async def stop(self) -> None:
+        self._client.stop_channels()
+        await self._manager.shutdown_kernel(now=True)
+
+    async def interrupt(self) -> None:
+        await self._manager.interrupt_kernel()
+
+    async def execute(self, code: str, variables: Mapping[str, str]) -> AsyncIterator[Line]:
+        self._client.execute(f"_aenv_variables({sandbox_variables()!r}, {dict(variables)!r})", silent=True)
+        code = code if self._is_python else f"%%bash\n{code}"
+        request = self._client.execute(code, allow_stdin=False, stop_on_error=False)
+        while True:
+            try:
+                message = await self._client.get_iopub_msg(timeout=1)
+            except Empty:
+                if await self._manager.is_alive():
+                    continue
+                cause = "the kernel died, perhaps for lack of memory; it has been restarted with no variables"
+                await self.stop()
+                await self.start()
+                yield {"type": "error", "name": "KernelDied", "value": cause, "traceback": ""}
+                return
+            if message["parent_header"].get("msg_id") != request:
+                continue
+            if message["content"].get("execution_state") == "idle":
+                break
+            if line := _line(message["msg_type"], message["content"], message["header"]["date"]):
+                yield line
+        while await self._client.shell_channel.msg_ready():
+            await self._client.get_shell_msg()
+
+
+contexts: dict[str, Context] = {}
+opening = asyncio.Lock()
+
+
+async def open_context(id: str, language: str, cwd: str | None = None) -> Context:
+    async with opening:
+        if id not in contexts:
+            context = Context(id, language, cwd or os.getcwd())
+            await context.start()
+            contexts[id] = context
+        return contexts[id]
+
+
+class Handler(web.RequestHandler):
+    def asked(self) -> dict[str, Any]:
+        try:
+            return {
+                key: value
+                for key, value in json.loads(self.request.body or b"{}").items()
+                if value is not None
+            }
+        except (ValueError, AttributeError):
+            raise Refusal(400, "the request body must be a JSON object") from None
+
+    def context(self, id: str) -> Context:
+        if id not in contexts:
+            raise Refusal(404, f"context {id} was not found")
+        return contexts[id]
+
+    def reply(self, value: object) -> None:
+        self.set_header("Content-Type", "application/json")
+        self.write(json.dumps(value))
+
+    def write_error(self, status_code: int, **details: Any) -> None:
+        error = details.get("exc_info", (None, None))[1]
+        self.reply({"code": status_code, "message": getattr(error, "message", str(error))})
+
+
+class Execute(Handler):
+    running: Context | None = None
+    abandoned = False
+
+    async def post(self) -> None:
+        asked = self.asked()
+        language, variables = asked.get("language", "python").lower(), asked.get("env_vars", {})
+        if not isinstance(asked.get("code"), str) or ("context_id" in asked and "language" in asked):
+            raise Refusal(400, "send code, with at most one of context_id and language")
+        if "context_id" in asked:
+            context = self.context(asked["context_id"])
+        else:
+            context = await open_context(DEFAULT_CONTEXT if language == "python" else language, language)
+        async with context.turn:
+            if self.abandoned:
+                return
+            self.running = context
+            async for line in context.execute(asked["code"], variables):
+                if not self.abandoned:
+                    self.write(json.dumps(line) + "\n")
+                    await asyncio.wait([self.flush()])
+            self.running = None
+
+    def on_connection_close(self) -> None:
+        """A client that times out hangs up, and its code must not hold up the next."""
+        self.abandoned = True
+        if self.running:
+            self._interrupting = asyncio.create_task(self.running.interrupt())
+
+
+class Contexts(Handler):
+    def get(self) -> None:
+        self.reply([context.shape for context in contexts.values()])
+
+    async def post(self) -> None:
+        asked = self.asked()
+        self.reply(
+            (
+                await open_context(
+                    str(uuid.uuid4()), asked.get("language", "python").lower(), asked.get("cwd")
+                )
+            ).shape
+        )
+
+
+class OneContext(Handler):
+    async def delete(self, id: str) -> None:
+        context = self.context(id)
+        del contexts[id]
+        await context.stop()
+
+
+class Restart(Handler):
+    async def post(self, id: str) -> None:
+        context = self.context(id)
+        await context.interrupt()
+        async with context.turn:
+            await context.stop()
+            await context.start()
+
+
+class Health(Handler):
+    def get(self) -> None:
+        self.reply("OK")
+
+
+async def main() -> None:
+    context = await open_context(DEFAULT_CONTEXT, "python")
+    # Loaded before the template's memory is saved, so that every sandbox shares them.
+    async for line in context.execute("_aenv_warm_up()", {}):
+        if line["type"] == "error":
+            raise SystemExit(line["traceback"])
+    routes = [("/execute", Execute), ("/contexts", Contexts), ("/health", Health)]
+    routes += [("/contexts/([^/]+)", OneContext), ("/contexts/([^/]+)/restart", Restart)]
+    web.Application(routes).listen(PORT, "127.0.0.1")
+    await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

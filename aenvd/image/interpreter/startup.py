@@ -1,0 +1,64 @@
+"""Runs in each kernel: the variables of each execution, and the formats that E2B's clients read."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def _install() -> tuple[Callable[[dict[str, str], dict[str, str]], None], Callable[[], None]]:
+    import json
+    import os
+    from contextlib import suppress
+
+    from IPython import get_ipython
+    from IPython.core.formatters import BaseFormatter
+
+    shell = get_ipython()
+    applied: dict[str, str] = {}
+    covered: dict[str, str | None] = {}
+
+    def set_variables(of_sandbox: dict[str, str], of_execution: dict[str, str]) -> None:
+        for name, value in covered.items():
+            os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+        # Once only, so that code may change them.
+        os.environ.update({name: value for name, value in of_sandbox.items() if applied.get(name) != value})
+        applied.update(of_sandbox)
+        covered.clear()
+        covered.update({name: os.environ.get(name) for name in of_execution})
+        os.environ.update(of_execution)
+
+    def chart(figure: Any) -> Any:
+        with suppress(Exception):  # the picture still goes out
+            from e2b_charts import chart_figure_to_dict
+
+            return (
+                json.loads(
+                    json.dumps(
+                        chart_figure_to_dict(figure), default=lambda each: getattr(each, "value", str(each))
+                    )
+                )
+                or None
+            )
+        return None
+
+    def table(frame: Any) -> Any:
+        columns = json.loads(frame.to_json(orient="split", date_format="iso", default_handler=str))
+        return {str(name): [row[at] for row in columns["data"]] for at, name in enumerate(columns["columns"])}
+
+    for kind, modules, name, convert in (
+        ("e2b/chart", ["matplotlib.figure"], "Figure", chart),
+        ("e2b/data", ["pandas.core.frame", "pandas"], "DataFrame", table),
+    ):
+        formatter = BaseFormatter(parent=shell.display_formatter)
+        formatter.format_type, formatter._return_type = kind, dict
+        for module in modules:
+            formatter.for_type_by_name(module, name, convert)
+        shell.display_formatter.formatters[kind] = formatter
+
+    def warm_up() -> None:
+        for module in ("matplotlib.pyplot", "pandas", "e2b_charts"):
+            __import__(module)
+
+    return set_variables, warm_up
+
+
+_aenv_variables, _aenv_warm_up = _install()

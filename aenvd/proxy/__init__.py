@@ -1,0 +1,1 @@
+"""The HTTP server, and the way from it to a port in a guest."""

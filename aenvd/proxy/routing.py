@@ -1,0 +1,45 @@
+"""Which sandbox and port a request is for, by its host name or its headers."""
+
+import re
+
+from attrs import frozen
+
+from aenvd.errors import InvalidRequest
+from aenvd.proxy.exchange import Exchange
+from aenvd.strict import shown
+
+ID_HEADERS = ("x-agentenv-sandbox-id", "e2b-sandbox-id")
+PORT_HEADERS = ("x-agentenv-target-port", "e2b-sandbox-port")
+
+_HOST = re.compile(r"([0-9]{1,5})-([a-z0-9]{20})\.")
+_PREFIX = re.compile(rb"/proxy(?=/|$)")
+
+
+@frozen
+class Route:
+    sandbox_id: str
+    port: int | None
+    path: bytes  # as the client wrote it
+
+
+def _port(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) <= 5 and 0 < int(text) < 65536):
+        raise InvalidRequest(f"a sandbox's port must be between 1 and 65535, not {shown(text)}")
+    return int(text)
+
+
+def _first(exchange: Exchange, names: tuple[str, ...]) -> str:
+    return next(filter(None, map(exchange.headers.get, names)), "")
+
+
+def find_route(exchange: Exchange) -> Route | None:
+    """None for a request to the node itself."""
+    path = exchange.scope["raw_path"]
+    if named := _HOST.match(exchange.headers.get("host", "").lower()):
+        return Route(named[2], _port(named[1]), path)
+    sandbox_id, port = _first(exchange, ID_HEADERS), _first(exchange, PORT_HEADERS)
+    if prefix := _PREFIX.match(path):
+        if not (sandbox_id and port):
+            raise InvalidRequest(f"/proxy needs the headers {ID_HEADERS[0]} and {PORT_HEADERS[0]}")
+        path = path[prefix.end() :] or b"/"
+    return Route(sandbox_id, _port(port) if port else None, path) if sandbox_id else None

@@ -1,0 +1,34 @@
+"""Hypercorn's streams, with two additions that a proxy needs. Both are extensions in the ASGI scope."""
+
+from typing import Any
+
+from hypercorn.protocol.events import Body, Data, Event, Request, StreamClosed
+from hypercorn.protocol.http_stream import ASGIHTTPState, HTTPStream
+
+# The application may put a function here. It hears of a hang-up even while unread body lies before it.
+ON_CLOSE = "aenvd.on_close"
+# Present if the request asks for a WebSocket. After a 101, both bodies are the connection's raw bytes.
+TUNNEL = "aenvd.tunnel"
+
+
+class Stream(HTTPStream):
+    async def handle(self, event: Event) -> None:
+        if isinstance(event, StreamClosed) and not self.closed and self.state is not ASGIHTTPState.CLOSED:
+            extensions: dict[str, Any] = self.scope["extensions"]
+            extensions.get(ON_CLOSE, lambda: None)()
+        await super().handle(event)
+
+
+class Tunnel(Stream):
+    """In place of Hypercorn's WebSocket stream, which buffers whole messages and loses close codes."""
+
+    async def handle(self, event: Event) -> None:
+        await super().handle(Body(event.stream_id, event.data) if isinstance(event, Data) else event)
+        if isinstance(event, Request):
+            self.scope["extensions"][TUNNEL] = {}
+
+    async def app_send(self, message: Any) -> None:
+        if message and message["type"] == "http.response.body" and self.response["status"] == 101:
+            await self.send(Data(self.stream_id, message["body"]))
+        else:
+            await super().app_send(message)

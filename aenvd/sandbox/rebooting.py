@@ -1,0 +1,27 @@
+"""Whether saved memory can run here, and how to do without it."""
+
+from attrs import evolve
+
+from aenvd.errors import Conflict
+from aenvd.sandbox.host import Host, compatibility
+from aenvd.sandbox.instance import running_instance
+from aenvd.snap.manifest import Snapshot
+from aenvd.snap.store import Holder
+from aenvd.vm.machine import Vmm
+
+
+def check_memory_can_run(snapshot: Snapshot, vmm: Vmm) -> None:
+    if snapshot.memory and (obstacle := snapshot.memory.compatibility.obstacle(compatibility(vmm))):
+        raise Conflict(
+            f"its memory cannot run here: {obstacle}. Send memory=false to boot from its disk, which loses "
+            "its processes and any writes that it had not synced",
+            reason="sandbox_memory_incompatible",
+        )
+
+
+async def disks_alone(snapshot: Snapshot, host: Host, vmm: Vmm, holder: Holder) -> Snapshot:
+    """Recent writes may be in the memory only, so if that can run, a throwaway copy writes them out."""
+    if not snapshot.memory or snapshot.memory.compatibility.obstacle(compatibility(vmm)):
+        return evolve(snapshot, memory=None)
+    async with running_instance(host, vmm, snapshot, holder, "throwaway", offline=True) as instance:
+        return await instance.capture_disks(holder)

@@ -1,0 +1,75 @@
+"""Where one sandbox may connect. Allow beats deny, the rest passes, and the node's list beats all."""
+
+import re
+from contextlib import suppress
+from functools import cached_property
+from ipaddress import IPv4Address, IPv4Network, collapse_addresses, ip_network
+
+from attrs import frozen
+
+from aenvd.strict import shown
+
+EVERYWHERE = IPv4Network("0.0.0.0/0")
+
+_DOMAIN = re.compile(r"(\*\.)?([a-z0-9_-]{1,63}\.)*[a-z0-9_-]*[a-z][a-z0-9_-]*")
+
+
+def _plain(name: str) -> str:
+    return name.lower().removesuffix(".")
+
+
+def check_destination(text: str) -> None:
+    with suppress(ValueError):
+        ip_network(text, strict=False)
+        return
+    if len(text) > 253 or not _DOMAIN.fullmatch(_plain(text)):
+        raise ValueError(f"must be an address, a CIDR range, a domain or *.domain, not {shown(text)}")
+
+
+class Destinations:
+    """IPv6 entries are left out: a guest has no IPv6 route."""
+
+    def __init__(self, entries: tuple[str, ...]) -> None:
+        self.domains: set[str] = set()
+        networks = []
+        for entry in entries:
+            try:
+                networks.append(ip_network(entry, strict=False))
+            except ValueError:
+                self.domains.add(_plain(entry))
+        self.networks = list(collapse_addresses(each for each in networks if isinstance(each, IPv4Network)))
+
+    def has_address(self, address: str) -> bool:
+        return any(IPv4Address(address) in network for network in self.networks)
+
+    def has_name(self, name: str) -> bool:
+        """A wildcard stands for one label or more, so it does not cover its own domain."""
+        labels = _plain(name).split(".")
+        wildcards = (".".join(["*", *labels[start:]]) for start in range(1, len(labels)))
+        return _plain(name) in self.domains or not self.domains.isdisjoint(wildcards)
+
+
+@frozen
+class Policy:
+    allow: tuple[str, ...] = ()
+    deny: tuple[str, ...] = ()
+    internet: bool = True  # False is the same as denying every address
+    dns_servers: tuple[str, ...] = ()  # allowed too, once a domain is
+
+    @cached_property
+    def allowed(self) -> Destinations:
+        named = Destinations(self.allow)
+        return Destinations(self.allow + self.dns_servers) if named.domains else named
+
+    @cached_property
+    def denied(self) -> Destinations:
+        return Destinations(self.deny + (() if self.internet else (str(EVERYWHERE),)))
+
+    @property
+    def judges_names(self) -> bool:
+        return bool(self.denied.domains or (self.allowed.domains and self.denied.networks))
+
+    def may_resolve(self, name: str) -> bool:
+        """A query carries data to whoever runs the name's servers, so a closed sandbox may ask few."""
+        closed = self.denied.networks == [EVERYWHERE]
+        return self.allowed.has_name(name) or not (closed or self.denied.has_name(name))

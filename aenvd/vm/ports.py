@@ -1,0 +1,54 @@
+"""TCP connections to a guest's own servers. The agent makes them, so its loopback is in reach."""
+
+import errno
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import trio
+
+from aenvd.errors import GuestError
+from aenvd.vm.addresses import PUBLIC_NIC
+from aenvd.vm.link import Call, GuestOsError, Link
+from aenvd.vm.wire import Request
+
+_NOT_LISTENING = (errno.ECONNREFUSED, errno.EADDRNOTAVAIL, errno.ENETUNREACH, errno.EAFNOSUPPORT)
+
+
+class _Pipe(trio.abc.Stream):
+    def __init__(self, call: Call) -> None:
+        self._stream, self._early = call.stream, bytes(call.decoder.pending)
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        await self._stream.send_all(data)
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await self._stream.wait_send_all_might_not_block()
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if not self._early:
+            return await self._stream.receive_some(max_bytes)
+        data = self._early[:max_bytes]
+        self._early = self._early[len(data) :]
+        return data
+
+    async def aclose(self) -> None:
+        await self._stream.aclose()
+
+
+@asynccontextmanager
+async def connected(link: Link, port: int, *, loopback: bool) -> AsyncIterator[trio.abc.Stream]:
+    for address in ("127.0.0.1", "::1", PUBLIC_NIC.guest) if loopback else (PUBLIC_NIC.guest,):
+        async with AsyncExitStack() as dialled:
+            call = await dialled.enter_async_context(
+                link.call(Request.DIAL, address, port, subject=f"port {port}")
+            )
+            try:
+                await call.remaining_items()
+            except GuestOsError as error:
+                if error.errno in _NOT_LISTENING:
+                    continue
+                raise GuestError(f"cannot connect to the sandbox's {error}") from None
+            yield _Pipe(call)
+            return
+    # E2B's clients match on these words.
+    raise GuestError(f"The sandbox is running but port is not open: nothing listens on {port}")

@@ -1,0 +1,53 @@
+"""The host name in a connection's first bytes: TLS's server name, or HTTP's Host."""
+
+import re
+import ssl
+from contextlib import suppress
+
+import h11
+
+_TLS_HANDSHAKE = b"\x16"
+_REQUEST_START = re.compile(rb"[A-Z]{1,16}( |$)")
+
+
+class Incomplete(Exception):
+    """More bytes could tell."""
+
+
+def _server_name(hello: bytes) -> str | None:
+    names: list[str | None] = []
+
+    def note(_: object, name: str | None, __: object) -> int:
+        names.append(name)
+        return ssl.ALERT_DESCRIPTION_INTERNAL_ERROR
+
+    # OpenSSL does the parsing, and is stopped as soon as it has the name.
+    context, incoming = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.MemoryBIO()
+    context.sni_callback = note
+    incoming.write(hello)
+    with suppress(ssl.SSLError):
+        try:
+            context.wrap_bio(incoming, ssl.MemoryBIO(), server_side=True).do_handshake()
+        except ssl.SSLWantReadError:
+            raise Incomplete from None
+    return names[0] if names else None
+
+
+def _http_host(head: bytes) -> str | None:
+    http = h11.Connection(h11.SERVER, 1 << 20)
+    http.receive_data(head)
+    with suppress(h11.RemoteProtocolError):
+        request = http.next_event()
+        if not isinstance(request, h11.Request):
+            raise Incomplete
+        # A server prefers the host in an absolute target, which would slip past the header.
+        if request.target.startswith((b"/", b"*")):
+            return dict(request.headers).get(b"host", b"").decode("latin-1").partition(":")[0] or None
+    return None
+
+
+def host_name(first_bytes: bytes) -> str | None:
+    """None if they name none. Raises Incomplete."""
+    if first_bytes.startswith(_TLS_HANDSHAKE):
+        return _server_name(first_bytes)
+    return _http_host(first_bytes) if _REQUEST_START.match(first_bytes) else None

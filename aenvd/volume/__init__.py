@@ -1,0 +1,1 @@
+"""Volumes: host directories with a quota, that sandboxes share."""

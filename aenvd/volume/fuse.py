@@ -1,0 +1,264 @@
+"""Answers a guest kernel's FUSE requests (linux/fuse.h) from a volume.
+
+The guest caches no name and no attribute, and drops a file's pages when it opens it. So it sees whatever
+another has closed. An open file is only a cache here too: after a restore it is opened again by name.
+"""
+
+import errno
+import os
+import secrets
+import stat
+import struct
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from aenvd.errors import GuestError
+from aenvd.files import MIB
+from aenvd.volume.inodes import Inodes
+from aenvd.volume.tree import ENTRY_COST, Tree, describe
+
+MOUNT_OPTIONS = "rootmode=40000,user_id=0,group_id=0,allow_other,default_permissions"
+
+_IN_HEADER = struct.Struct("<4xIQQII8x")  # opcode, unique, inode, uid, gid
+_ATTRIBUTES = struct.Struct("<QQQqqqIIIIIIIII4x")
+_TRANSFER = struct.Struct("<QQI12xI4x")  # handle, offset, size, the file's flags
+_SETATTR = struct.Struct("<I4xQQ8xqq8xII4xI4xII4x")
+_FORGET, _INTERRUPT, _BATCH_FORGET = 2, 36, 42
+_SET_MODE, _SET_UID, _SET_GID, _SET_SIZE, _SET_ATIME, _SET_MTIME, _HAS_HANDLE, _ATIME_NOW, _MTIME_NOW = (
+    1 << bit for bit in range(9)
+)
+_BIG_WRITES, _MAX_PAGES = 1 << 5, 1 << 22
+_DIRECT_IO, _NO_REPLACE = 1, 1
+_OPEN_FILES, _OPEN_LISTINGS = 128, 32
+
+
+class _Request(NamedTuple):
+    inode: int
+    uid: int
+    gid: int
+    body: bytes
+
+    def names(self, start: int = 0) -> list[bytes]:
+        return self.body[start:].split(b"\0")
+
+    def number(self, size: int = 8) -> int:
+        return int.from_bytes(self.body[:size], "little")
+
+
+def _attributes(status: os.stat_result) -> bytes:
+    times = [divmod(each, 10**9) for each in (status.st_atime_ns, status.st_mtime_ns, status.st_ctime_ns)]
+    stamps = [*(seconds for seconds, _ in times), *(nanoseconds for _, nanoseconds in times)]
+    access = (status.st_mode, status.st_nlink, status.st_uid, status.st_gid)
+    return _ATTRIBUTES.pack(status.st_ino, status.st_size, status.st_blocks, *stamps, *access, 0, MIB)
+
+
+class Session:
+    """One mount in one run of a guest. Calls block, and must come one at a time."""
+
+    def __init__(self, tree: Tree, inodes: Inodes) -> None:
+        self._tree, self._inodes = tree, inodes
+        self._files: dict[int, tuple[int, int]] = {}  # a handle, to its inode and our descriptor
+        self._listings: dict[int, list[tuple[bytes, int, int]]] = {}
+        self._operations: dict[int, Callable[[_Request], bytes | None]] = {
+            1: lambda asked: self._entry(asked.inode, asked.names()[0]),
+            _FORGET: lambda asked: inodes.forget(asked.inode, asked.number()),
+            3: self._get_attributes,
+            4: self._set_attributes,
+            5: lambda asked: tree.read_link(inodes.path(asked.inode)),
+            6: lambda asked: self._make(asked, asked.names()[0], stat.S_IFLNK, asked.names()[1]),
+            8: lambda asked: self._make(asked, asked.names(16)[0], asked.number(4)),
+            9: lambda asked: self._make(asked, asked.names(8)[0], stat.S_IFDIR | asked.number(4) & 0o7777),
+            10: lambda asked: self._remove(asked, directory=False),
+            11: lambda asked: self._remove(asked, directory=True),
+            12: lambda asked: self._rename(asked, 0, asked.names(8)),
+            13: self._link,
+            14: lambda asked: self._open(asked.inode, asked.number(4)),
+            15: self._read,
+            16: self._write,
+            17: self._describe_filesystem,
+            18: lambda asked: self._release(asked.number()),
+            20: lambda asked: os.fsync(self._file(asked.inode, asked.number())),
+            25: self._flush,
+            26: self._greet,
+            27: lambda _: struct.pack("<Q8x", secrets.randbits(63)),
+            28: self._read_directory,
+            29: self._release_directory,
+            35: self._create,
+            _INTERRUPT: lambda _: None,
+            _BATCH_FORGET: self._forget_many,
+            45: lambda asked: self._rename(
+                asked, int.from_bytes(asked.body[8:12], "little"), asked.names(16)
+            ),
+        }
+
+    def answer(self, message: bytes) -> tuple[bytes, list[tuple[int, bytes]]]:
+        """The reply, which may be empty, and the changes to the guest's copy of the inodes."""
+        if len(message) < _IN_HEADER.size:
+            raise GuestError("the guest sent a FUSE request with no header")
+        opcode, unique, inode, uid, gid = _IN_HEADER.unpack_from(message)
+        error, body = 0, b""
+        try:
+            if opcode not in self._operations:
+                raise OSError(errno.ENOSYS, "the guest's kernel does without it")
+            body = self._operations[opcode](_Request(inode, uid, gid, message[_IN_HEADER.size :])) or b""
+        except OSError as fault:
+            error = fault.errno or errno.EIO
+        except (struct.error, LookupError, ValueError, OverflowError):
+            error = errno.EINVAL
+        reply = struct.pack("<IiQ", 16 + len(body), -error, unique) + body
+        return b"" if opcode in (_FORGET, _INTERRUPT, _BATCH_FORGET) else reply, self._inodes.take_changes()
+
+    def close(self) -> None:
+        for handle in list(self._files):
+            self._release(handle)
+
+    def _greet(self, asked: _Request) -> bytes:
+        return struct.pack("<IIIIHHIIH34x", 7, 31, MIB, _BIG_WRITES | _MAX_PAGES, 16, 12, MIB, 1, MIB // 4096)
+
+    def _describe_filesystem(self, asked: _Request) -> bytes:
+        total = self._tree.quota // ENTRY_COST
+        free = max(self._tree.quota - self._tree.used(), 0) // ENTRY_COST
+        return struct.pack("<QQQQQIII28x", total, free, free, total, free, ENTRY_COST, 255, ENTRY_COST)
+
+    def _forget_many(self, asked: _Request) -> None:
+        for inode, lookups in struct.iter_unpack("<QQ", asked.body[8 : 8 + 16 * asked.number(4)]):
+            self._inodes.forget(inode, lookups)
+
+    def _entry(self, parent: int, name: bytes) -> bytes:
+        status = self._tree.stat(self._inodes.path(parent, name))
+        return struct.pack("<Q32x", self._inodes.looked_up(parent, name, status.st_ino)) + _attributes(status)
+
+    @contextmanager
+    def _itself(self, inode: int) -> Iterator[int]:
+        """An open file may have lost its name, so its descriptor comes first."""
+        if (fd := next((fd for each, fd in self._files.values() if each == inode), None)) is not None:
+            yield fd
+            return
+        with self._tree.handle_on(self._inodes.path(inode)) as fd:
+            self._inodes.check(inode, os.fstat(fd).st_ino)
+            yield fd
+
+    def _get_attributes(self, asked: _Request) -> bytes:
+        with self._itself(asked.inode) as fd:
+            return bytes(16) + _attributes(os.fstat(fd))
+
+    def _set_attributes(self, asked: _Request) -> bytes:
+        valid, handle, size, atime, mtime, atime_ns, mtime_ns, mode, uid, gid = _SETATTR.unpack_from(
+            asked.body
+        )
+        if valid & _SET_SIZE:
+            handle = handle if valid & _HAS_HANDLE else 0
+            try:
+                self._tree.truncate(self._file(asked.inode, handle), size, self._unseen())
+            finally:
+                self._release(0)
+        with self._itself(asked.inode) as fd:
+            status, now = os.fstat(fd), time.time_ns()
+            accessed = atime * 10**9 + atime_ns if valid & _SET_ATIME else status.st_atime_ns
+            modified = mtime * 10**9 + mtime_ns if valid & _SET_MTIME else status.st_mtime_ns
+            times = (now if valid & _ATIME_NOW else accessed, now if valid & _MTIME_NOW else modified)
+            describe(
+                fd,
+                mode if valid & _SET_MODE else None,
+                uid if valid & _SET_UID else -1,
+                gid if valid & _SET_GID else -1,
+                times if valid & (_SET_ATIME | _SET_MTIME) else None,
+            )
+        return self._get_attributes(asked)
+
+    def _make(self, asked: _Request, name: bytes, mode: int, target: bytes = b"") -> bytes:
+        parent, gid = self._tree.stat(self._inodes.path(asked.inode)), asked.gid
+        if parent.st_mode & stat.S_ISGID:
+            gid, mode = parent.st_gid, mode | stat.S_ISGID * stat.S_ISDIR(mode)
+        self._tree.make(self._inodes.path(asked.inode, name), mode, asked.uid, gid, target)
+        return self._entry(asked.inode, name)
+
+    def _create(self, asked: _Request) -> bytes:
+        flags, mode = struct.unpack_from("<II", asked.body)
+        try:
+            entry = self._make(asked, asked.names(16)[0], stat.S_IFREG | mode & 0o7777)
+        except FileExistsError:
+            # Another sandbox has just made it. This has the kernel look again, and check its permissions.
+            raise OSError(errno.EEXIST if flags & os.O_EXCL else errno.ESTALE, "it exists") from None
+        return entry + self._open(int.from_bytes(entry[:8], "little"), flags)
+
+    def _link(self, asked: _Request) -> bytes:
+        name = asked.names(8)[0]
+        self._tree.link(self._inodes.path(asked.number()), self._inodes.path(asked.inode, name))
+        return self._entry(asked.inode, name)
+
+    def _remove(self, asked: _Request, *, directory: bool) -> None:
+        self._tree.remove(self._inodes.path(asked.inode, asked.names()[0]), directory=directory)
+        self._inodes.unname(asked.inode, asked.names()[0])
+
+    def _rename(self, asked: _Request, flags: int, names: list[bytes]) -> None:
+        if flags & ~_NO_REPLACE:
+            raise OSError(errno.EINVAL, "a volume cannot exchange names")
+        paths = self._inodes.path(asked.inode, names[0]), self._inodes.path(asked.number(), names[1])
+        self._tree.rename(*paths, replace=not flags)
+        self._inodes.rename(asked.inode, names[0], asked.number(), names[1])
+
+    def _file(self, inode: int, handle: int) -> int:
+        if handle not in self._files:
+            if len(self._files) >= _OPEN_FILES:
+                named = (each for each, (_, fd) in self._files.items() if os.fstat(fd).st_nlink)
+                self._release(next(named, next(iter(self._files))))
+            self._files[handle] = (inode, fd := self._tree.open(self._inodes.path(inode)))
+            try:
+                self._inodes.check(inode, os.fstat(fd).st_ino)
+            except OSError:
+                self._release(handle)
+                raise
+        return self._files[handle][1]
+
+    def _unseen(self) -> int:
+        statuses = {inode: os.fstat(fd) for inode, fd in self._files.values()}.values()
+        return sum(status.st_size for status in statuses if not status.st_nlink)
+
+    def _open(self, inode: int, flags: int) -> bytes:
+        self._file(inode, handle := secrets.randbits(63) + 1)
+        # Only the host knows where the end is, when several sandboxes append.
+        return struct.pack("<QI4x", handle, _DIRECT_IO if flags & os.O_APPEND else 0)
+
+    def _flush(self, asked: _Request) -> None:
+        if opened := self._files.get(asked.number()):
+            os.close(os.dup(opened[1]))  # a shared filesystem publishes writes at a close
+
+    def _release(self, handle: int) -> None:
+        if opened := self._files.pop(handle, None):
+            os.close(opened[1])
+
+    def _read(self, asked: _Request) -> bytes:
+        handle, offset, size, _ = _TRANSFER.unpack_from(asked.body)
+        return os.pread(self._file(asked.inode, handle), min(size, MIB), offset)
+
+    def _write(self, asked: _Request) -> bytes:
+        handle, offset, size, flags = _TRANSFER.unpack_from(asked.body)
+        data = memoryview(asked.body)[_TRANSFER.size : _TRANSFER.size + size]
+        fd = self._file(asked.inode, handle)
+        self._tree.write(fd, data, None if flags & os.O_APPEND else offset, self._unseen())
+        return struct.pack("<I4x", len(data))
+
+    def _read_directory(self, asked: _Request) -> bytes:
+        handle, offset, size, _ = _TRANSFER.unpack_from(asked.body)
+        if not offset or handle not in self._listings:
+            if len(self._listings) >= _OPEN_LISTINGS:
+                del self._listings[next(iter(self._listings))]
+            own = self._tree.stat(path := self._inodes.path(asked.inode))
+            found = [(b".", own), (b"..", own), *self._tree.children(path)]
+            self._listings[handle] = [(name, status.st_ino, status.st_mode >> 12) for name, status in found]
+        listing, reply = self._listings[handle], bytearray()
+        for position in range(offset, len(listing)):
+            name, identity, kind = listing[position]
+            entry = (
+                struct.pack("<QQII", identity, position + 1, len(name), kind) + name + bytes(-len(name) % 8)
+            )
+            if len(reply) + len(entry) > min(size, MIB):
+                break
+            reply += entry
+        return bytes(reply)
+
+    def _release_directory(self, asked: _Request) -> None:
+        self._listings.pop(asked.number(), None)

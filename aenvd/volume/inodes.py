@@ -1,0 +1,116 @@
+"""The names behind a guest kernel's inode numbers. The guest keeps a copy, which snapshots carry."""
+
+import errno
+import struct
+from collections.abc import Iterable
+
+from attrs import define
+
+from aenvd.errors import GuestError
+
+ROOT = 1
+MOST_INODES = 1_000_000
+
+_ROW = struct.Struct("<BQQQ")  # format, parent, lookups, the host's inode; then the name
+_FORMAT = 1
+_LONGEST_PATH = 4096
+_GONE = 0
+
+
+@define
+class _Inode:
+    parent: int  # _GONE once it has lost its name
+    name: bytes
+    identity: int
+    lookups: int = 0
+
+
+def checked_name(name: bytes) -> bytes:
+    if name in (b"", b".", b"..") or b"/" in name or b"\0" in name:
+        raise OSError(errno.EINVAL, "not a name")
+    if len(name) > 255:
+        raise OSError(errno.ENAMETOOLONG, "not a name")
+    return name
+
+
+class Inodes:
+    def __init__(self, rows: Iterable[tuple[int, bytes]]) -> None:
+        self._inodes: dict[int, _Inode] = {}
+        self._changed: set[int] = set()
+        try:
+            for number, row in rows:
+                format, parent, lookups, identity = _ROW.unpack_from(row)
+                if format != _FORMAT or not ROOT < number <= ROOT + MOST_INODES:
+                    raise ValueError
+                self._inodes[number] = _Inode(parent, checked_name(row[_ROW.size :]), identity, lookups)
+        except (struct.error, OSError, ValueError):
+            raise GuestError("the guest's record of a volume's files is corrupt") from None
+        self._numbers = {
+            (each.parent, each.name): number for number, each in self._inodes.items() if each.parent
+        }
+        self._highest = max(self._inodes, default=ROOT)
+        self._free = [number for number in range(ROOT + 1, self._highest) if number not in self._inodes]
+
+    def take_changes(self) -> list[tuple[int, bytes]]:
+        """Rows for the guest's copy. An empty one is deleted."""
+        changes = []
+        for number in self._changed:
+            each = self._inodes.get(number)
+            changes.append(
+                (
+                    number,
+                    _ROW.pack(_FORMAT, each.parent, each.lookups, each.identity) + each.name if each else b"",
+                )
+            )
+        self._changed.clear()
+        return changes
+
+    def path(self, number: int, name: bytes | None = None) -> bytes:
+        path = b"" if name is None else b"/" + checked_name(name)
+        while number != ROOT:
+            if number not in self._inodes:
+                raise OSError(errno.ESTALE, "it has no name any more")
+            number, path = self._inodes[number].parent, b"/" + self._inodes[number].name + path
+            if len(path) >= _LONGEST_PATH:
+                raise OSError(errno.ENAMETOOLONG, "it is too deep")
+        return path
+
+    def check(self, number: int, identity: int) -> None:
+        """Another sandbox may have put another file in its place."""
+        if number != ROOT and self._inodes[number].identity != identity:
+            raise OSError(errno.ESTALE, "it has been replaced")
+
+    def looked_up(self, parent: int, name: bytes, identity: int) -> int:
+        number = self._numbers.get((parent, name))
+        if number is None or self._inodes[number].identity != identity:
+            self.unname(parent, name)
+            if len(self._inodes) >= MOST_INODES:
+                raise OSError(errno.ENFILE, "the guest holds too many of the volume's inodes")
+            self._highest += not self._free
+            number = self._numbers[parent, name] = self._free.pop() if self._free else self._highest
+            self._inodes[number] = _Inode(parent, name, identity)
+        self._inodes[number].lookups += 1
+        self._changed.add(number)
+        return number
+
+    def unname(self, parent: int, name: bytes) -> int | None:
+        if number := self._numbers.pop((parent, name), None):
+            self._inodes[number].parent = _GONE
+            self._changed.add(number)
+        return number
+
+    def rename(self, parent: int, name: bytes, new_parent: int, new_name: bytes) -> None:
+        number = self.unname(parent, name)
+        self.unname(new_parent, new_name)
+        if number:
+            self._inodes[number].parent, self._inodes[number].name = new_parent, new_name
+            self._numbers[new_parent, new_name] = number
+
+    def forget(self, number: int, lookups: int) -> None:
+        if inode := self._inodes.get(number):
+            inode.lookups -= lookups
+            self._changed.add(number)
+            if inode.lookups <= 0:
+                self.unname(inode.parent, inode.name)
+                del self._inodes[number]
+                self._free.append(number)

@@ -1,0 +1,90 @@
+"""The volumes that exist. Nodes share them by sharing the folder."""
+
+import re
+import secrets
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from attrs import frozen
+
+from aenvd import formats
+from aenvd.errors import AlreadyExists, InvalidRequest, NotFound, StorageError
+from aenvd.files import flush, locked, storage_errors, write_atomically
+from aenvd.strict import shown
+from aenvd.volume.tree import Tree
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9._-]{0,127}")
+_ID = re.compile(r"[0-9a-f]{24}")
+
+
+@frozen
+class Volume:
+    id: str
+    name: str
+    token: str
+    quota: int
+
+
+class Volumes:
+    """Calls block. A volume exists from when its name links to it."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._names = folder, folder / "names"
+
+    def _read(self, folder: Path) -> Volume | None:
+        with storage_errors("read a volume's record"), suppress(FileNotFoundError):
+            return formats.decode(Volume, (folder / "volume.json").read_bytes(), f"volume {folder.name}")
+        return None
+
+    def get(self, id: str) -> Volume:
+        if volume := _ID.fullmatch(id) and self._read(self._folder / id):
+            return volume
+        raise NotFound(f"volume {shown(id)} was not found")
+
+    def named(self, name: str) -> Volume:
+        if volume := _NAME.fullmatch(name) and self._read(self._names / name):
+            return volume
+        raise NotFound(f"volume {shown(name)} was not found")
+
+    def all(self) -> list[Volume]:
+        return [volume for link in sorted(self._names.glob("*")) if (volume := self._read(link))]
+
+    def tree(self, id: str, quota: int) -> Tree:
+        return Tree(self._folder / id, quota)
+
+    def create(self, name: str, quota: int) -> Volume:
+        if not _NAME.fullmatch(name):
+            raise InvalidRequest(f"name {shown(name)} must be up to 128 letters, digits, '.', '_' or '-'")
+        volume = Volume(secrets.token_hex(12), name, secrets.token_hex(32), quota)
+        folder, link = self._folder / volume.id, self._names / name
+        with storage_errors("create a volume"):
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._names.mkdir(exist_ok=True)
+            with locked(self._folder / "lock"):
+                if self._read(link):
+                    raise AlreadyExists(f"a volume named {name!r} exists already")
+                # Guests choose the modes below this, so only root may pass through it.
+                folder.mkdir(mode=0o700)
+                (folder / "drafts").mkdir()
+                (folder / "data").mkdir()
+                (folder / "data").chmod(0o777)
+                write_atomically(folder / "volume.json", formats.encode(volume))
+                link.unlink(missing_ok=True)
+                link.symlink_to(f"../{volume.id}")
+                flush(self._folder)
+                flush(self._names)
+        return volume
+
+    def delete(self, volume: Volume) -> None:
+        with storage_errors("delete a volume"), locked(self._folder / "lock"):
+            if not self._read(self._folder / volume.id):
+                return
+            (self._folder / volume.id).rename(self._folder / f"deleted-{volume.id}")
+            (self._names / volume.name).unlink(missing_ok=True)
+            flush(self._folder)
+        # Also what a crash left. Unlike shutil's, rm's walk has no limit of depth.
+        command = ["rm", "-rf", "--one-file-system", "--", *map(str, self._folder.glob("deleted-*"))]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if (self._folder / f"deleted-{volume.id}").exists():
+            raise StorageError(f"the volume is deleted, but some of its files remain: {result.stderr[:200]}")

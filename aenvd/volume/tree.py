@@ -1,0 +1,271 @@
+"""A volume's files. The kernel resolves every path inside its root, and every byte counts to its quota.
+
+Calls block, and raise OSError.
+"""
+
+import errno
+import fcntl
+import os
+import posixpath
+import secrets
+import stat
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+
+from aenvd import linux
+from aenvd.files import opened, write_at
+
+ENTRY_COST = 4096
+
+_LEDGER = struct.Struct("<qd")  # bytes used, when they were last counted
+_RECOUNT_AFTER = 60
+_DRAFT_LIFETIME = 86400
+_PLAIN_KINDS = (stat.S_IFREG, stat.S_IFIFO, stat.S_IFSOCK)
+
+
+def _refuse(number: int) -> OSError:
+    return OSError(number, os.strerror(number))
+
+
+@contextmanager
+def _closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+def _through(fd: int) -> str:
+    """A name for exactly what `fd` is open on. It follows no link."""
+    return f"/proc/self/fd/{fd}"
+
+
+def _cost(status: os.stat_result) -> int:
+    """What is freed when one of its names goes."""
+    return ENTRY_COST + status.st_size * (stat.S_ISREG(status.st_mode) and status.st_nlink == 1)
+
+
+class Tree:
+    def __init__(self, folder: Path, quota: int) -> None:
+        self.quota = quota
+        self._folder = folder
+
+    def _recount(self) -> int:
+        for draft in (self._folder / "drafts").iterdir():
+            if time.time() - draft.stat().st_mtime > _DRAFT_LIFETIME:
+                draft.unlink()
+        used, pending = 0.0, [self._folder / "data", self._folder / "drafts"]
+        while pending:
+            with suppress(FileNotFoundError), closing(os.scandir(pending.pop())) as entries:
+                for entry in entries:
+                    status = entry.stat(follow_symlinks=False)
+                    used += ENTRY_COST + status.st_size * stat.S_ISREG(status.st_mode) / max(
+                        status.st_nlink, 1
+                    )
+                    pending += [Path(entry.path)] * stat.S_ISDIR(status.st_mode)
+        return int(used)
+
+    @contextmanager
+    def _accounts(self) -> Iterator["_Accounts"]:
+        """Also the lock under which every node changes this volume."""
+        with opened(self._folder / "usage", os.O_RDWR | os.O_CREAT) as fd:
+            fcntl.flock(fd, fcntl.LOCK_EX)
+            yield _Accounts(self, fd)
+
+    def used(self) -> int:
+        with self._accounts() as accounts:
+            return accounts.used
+
+    @contextmanager
+    def _at(self, path: bytes, *, follow: bool = False) -> Iterator[int]:
+        with opened(self._folder / "data", os.O_PATH) as root:
+            fd = linux.open_in_root(root, path or b"/", os.O_PATH | os.O_NOFOLLOW * (not follow))
+        with _closing(fd):
+            yield fd
+
+    @contextmanager
+    def _beside(self, path: bytes) -> Iterator[tuple[int, bytes]]:
+        """Its directory, and its name there."""
+        parent, name = posixpath.split(path)
+        if name in (b"", b".", b".."):
+            raise _refuse(errno.EINVAL)
+        with self._at(parent, follow=True) as directory:
+            yield directory, name
+
+    def stat(self, path: bytes, *, follow: bool = False) -> os.stat_result:
+        with self._at(path, follow=follow) as fd:
+            return os.fstat(fd)
+
+    def read_link(self, path: bytes) -> bytes:
+        with self._beside(path) as (directory, name):
+            return os.readlink(name, dir_fd=directory)
+
+    def children(self, path: bytes) -> list[tuple[bytes, os.stat_result]]:
+        found = []
+        with self._at(path, follow=True) as fd, closing(os.scandir(os.fsencode(_through(fd)))) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    found.append((entry.name, entry.stat(follow_symlinks=False)))
+        return sorted(found)
+
+    def open(self, path: bytes, *, follow: bool = False) -> int:
+        """A regular file, for reading and writing."""
+        with self._at(path, follow=follow) as fd:
+            if not stat.S_ISREG(mode := os.fstat(fd).st_mode):
+                raise _refuse(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL)
+            return os.open(_through(fd), os.O_RDWR)
+
+    def make(self, path: bytes, mode: int, uid: int, gid: int, target: bytes = b"") -> None:
+        """Anything but a device. `target` is a link's."""
+        kind = stat.S_IFMT(mode)
+        with (
+            self._accounts() as accounts,
+            self._beside(path) as (directory, name),
+            accounts.paying(ENTRY_COST),
+        ):
+            if kind == stat.S_IFDIR:
+                os.mkdir(name, 0o700, dir_fd=directory)
+            elif kind == stat.S_IFLNK:
+                os.symlink(target, name, dir_fd=directory)
+            elif kind in _PLAIN_KINDS:
+                os.mknod(name, kind | 0o600, dir_fd=directory)
+            else:
+                raise _refuse(errno.EPERM)
+            with _closing(os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=directory)) as fd:
+                describe(fd, mode, uid, gid)
+
+    def make_directories(self, path: bytes, mode: int, uid: int, gid: int) -> None:
+        names = [name for name in path.split(b"/") if name]
+        for end in range(1, len(names) + 1):
+            with suppress(FileExistsError):
+                self.make(b"/".join(names[:end]), stat.S_IFDIR | mode, uid, gid)
+
+    def link(self, existing: bytes, path: bytes) -> None:
+        with (
+            self._accounts() as accounts,
+            self._beside(existing) as (source, old),
+            self._beside(path) as (target, new),
+            accounts.paying(ENTRY_COST),
+        ):
+            os.link(old, new, src_dir_fd=source, dst_dir_fd=target, follow_symlinks=False)
+
+    def remove(self, path: bytes, *, directory: bool) -> None:
+        with self._accounts() as accounts, self._beside(path) as (parent, name):
+            status = os.stat(name, dir_fd=parent, follow_symlinks=False)
+            (os.rmdir if directory else os.unlink)(name, dir_fd=parent)
+            accounts.add(-_cost(status))
+
+    def remove_tree(self, path: bytes) -> None:
+        pending = [(path, False)]
+        while pending:
+            path, emptied = pending.pop()
+            if emptied or not stat.S_ISDIR(self.stat(path).st_mode):
+                self.remove(path, directory=emptied)
+            else:
+                pending += [(path, True), *((path + b"/" + name, False) for name, _ in self.children(path))]
+
+    def _move(self, source: int | None, old: bytes, path: bytes, *, replace: bool) -> None:
+        with self._accounts() as accounts, self._beside(path) as (target, new):
+            freed = 0
+            with suppress(FileNotFoundError):
+                replaced = os.stat(new, dir_fd=target, follow_symlinks=False)
+                if not replace:
+                    raise _refuse(errno.EEXIST)
+                same = os.path.samestat(replaced, os.stat(old, dir_fd=source, follow_symlinks=False))
+                freed = 0 if same else _cost(replaced)
+            os.rename(old, new, src_dir_fd=source, dst_dir_fd=target)
+            accounts.add(-freed)
+
+    def rename(self, existing: bytes, path: bytes, *, replace: bool) -> None:
+        with self._beside(existing) as (source, old):
+            self._move(source, old, path, replace=replace)
+
+    @contextmanager
+    def handle_on(self, path: bytes) -> Iterator[int]:
+        """For `describe`."""
+        with self._at(path) as fd:
+            yield fd
+
+    def write(self, fd: int, data: bytes | memoryview, offset: int | None, unseen: int = 0) -> None:
+        """No `offset` means at the end. `unseen` is the size of deleted files that the caller has open."""
+        with self._accounts() as accounts:
+            status = os.fstat(fd)
+            offset = status.st_size if offset is None else offset
+            with accounts.resizing(status, max(offset + len(data), status.st_size), unseen):
+                write_at(fd, data, offset)
+
+    def truncate(self, fd: int, size: int, unseen: int = 0) -> None:
+        with self._accounts() as accounts, accounts.resizing(os.fstat(fd), size, unseen):
+            os.ftruncate(fd, size)
+
+    def new_draft(self) -> tuple[Path, int]:
+        """A file outside the tree, and a descriptor on it. End with `adopt` or `discard`."""
+        path = self._folder / "drafts" / secrets.token_hex(8)
+        with self._accounts() as accounts, accounts.paying(ENTRY_COST):
+            return path, os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+
+    def adopt(self, draft: Path, path: bytes, *, replace: bool) -> None:
+        self._move(None, os.fsencode(draft), path, replace=replace)
+
+    def discard(self, draft: Path) -> None:
+        with suppress(FileNotFoundError), self._accounts() as accounts:
+            status = draft.stat()
+            draft.unlink()
+            accounts.add(-_cost(status))
+
+
+class _Accounts:
+    def __init__(self, tree: Tree, fd: int) -> None:
+        self._tree, self._fd = tree, fd
+        self.used: int
+        self.used, self._counted_at = _LEDGER.unpack(os.read(fd, _LEDGER.size).ljust(_LEDGER.size, b"\0"))
+
+    def add(self, change: int) -> None:
+        self.used = max(self.used + change, 0)
+        write_at(self._fd, _LEDGER.pack(self.used, self._counted_at), 0)
+
+    def _require_room(self, size: int) -> None:
+        # A crash leaves the ledger too high, never too low, so it is checked only when it says full.
+        if self.used + size > self._tree.quota and time.time() - self._counted_at > _RECOUNT_AFTER:
+            self._counted_at = time.time()
+            self.add(self._tree._recount() - self.used)
+        if self.used + size > self._tree.quota:
+            raise _refuse(errno.EDQUOT)
+
+    @contextmanager
+    def paying(self, size: int) -> Iterator[None]:
+        self._require_room(size)
+        self.add(size)
+        try:
+            yield
+        except OSError:
+            self.add(-size)
+            raise
+
+    @contextmanager
+    def resizing(self, status: os.stat_result, size: int, unseen: int) -> Iterator[None]:
+        change, counted = size - status.st_size, bool(status.st_nlink)
+        if change > 0:
+            self._require_room(change + unseen)
+            with self.paying(change * counted):
+                yield
+        else:
+            yield
+            if change and counted:
+                self.add(change)
+
+
+def describe(
+    fd: int, mode: int | None = None, uid: int = -1, gid: int = -1, times_ns: tuple[int, int] | None = None
+) -> None:
+    """A file never gets a set-ID bit, since it is a real file on the host."""
+    kind = stat.S_IFMT(os.fstat(fd).st_mode)
+    if (uid, gid) != (-1, -1):
+        os.chown(_through(fd), uid, gid)
+    if mode is not None and kind != stat.S_IFLNK:
+        os.chmod(_through(fd), mode & (0o3777 if kind == stat.S_IFDIR else 0o1777))
+    if times_ns:
+        os.utime(_through(fd), ns=times_ns)

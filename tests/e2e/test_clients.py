@@ -1,0 +1,71 @@
+"""The clients other than the current Python SDK, which every other test uses."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.daemon import PATIENCE
+from tests.support.prepare import CLIENTS
+
+OLD_PYTHON = """
+from importlib.metadata import version
+from e2b import Sandbox
+assert version("e2b") == "2.31.0"
+box = Sandbox.create(envs={"A": "b"}, metadata={"by": "old"})
+box.files.write("dir/file", "text")
+assert [each.name for each in box.files.list("dir")] == ["file"]
+process = box.commands.run("read line; echo $A $line $(cat dir/file)", background=True, stdin=True)
+process.disconnect()
+box.pause()
+box.connect()
+attached = box.commands.connect(process.pid)
+box.commands.send_stdin(process.pid, "typed\\n")
+print(attached.wait().stdout)
+print(Sandbox.create(box.create_snapshot().snapshot_id).files.read("dir/file"))
+print(box.get_info().metadata["by"], box.kill())
+"""
+
+
+def _output(*command, **variables):
+    environment = {
+        **os.environ,
+        "PATH": f"{CLIENTS}/node/bin:{os.environ['PATH']}",
+        "NO_COLOR": "1",
+        **variables,
+    }
+    options = {"stdin": subprocess.DEVNULL, "capture_output": True, "text": True, "timeout": 3 * PATIENCE}
+    result = subprocess.run(command, env=environment, **options)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def test_the_python_sdk_that_the_openai_agents_sdk_pins(daemon):
+    said = _output(sys.executable, "-c", OLD_PYTHON, PYTHONPATH=str(CLIENTS / "python"))
+    assert said.split() == ["b", "typed", "text", "text", "old", "True"]
+
+
+def test_the_javascript_sdk(daemon):
+    assert _output("node", Path(__file__).with_name("client_scenario.mjs"), CLIENTS=str(CLIENTS)) == ""
+    assert len(daemon.api.get("/v2/sandboxes").json()) == 3
+
+
+def test_the_cli(daemon, tmp_path):
+    def e2b(*arguments):
+        return _output(
+            CLIENTS / "node_modules/.bin/e2b", *arguments, HOME=str(tmp_path), NO_UPDATE_NOTIFIER="1"
+        )
+
+    e2b("sandbox", "create", "--detach", "base")
+    [id] = [each["sandboxID"] for each in daemon.api.get("/v2/sandboxes").json()]
+    assert id in e2b("sandbox", "list")
+    assert e2b("sandbox", "exec", id, "echo", "hello").strip() == "hello"
+    assert "Process started" in e2b("sandbox", "logs", id)
+    assert re.search(r"CPU", e2b("sandbox", "metrics", id))
+    assert "base" in e2b("template", "list")
+    for action, state in (("pause", "paused"), ("resume", "running")):
+        e2b("sandbox", action, id)
+        assert daemon.api.get(f"/sandboxes/{id}").json()["state"] == state
+    e2b("sandbox", "kill", id)
+    assert daemon.api.get("/v2/sandboxes").json() == []

@@ -1,0 +1,131 @@
+"""A sandbox's own network policy. Every address here belongs to a namespace that the tests made."""
+
+import pytest
+from e2b import Sandbox
+
+from tests.e2e.conftest import check_for_leaks, own_daemon
+from tests.support.daemon import eventually
+from tests.support.guests import sh
+from tests.support.internet import OTHER, PORT, PRIVATE, PUBLIC, QUERIES, internet, resolver
+
+EVERYTHING = ["0.0.0.0/0"]
+
+
+@pytest.fixture(scope="module")
+def online(shared_daemon, tmp_path_factory):
+    with (
+        internet(),
+        resolver() as address,
+        own_daemon(shared_daemon, tmp_path_factory, {"network.dns_servers": [address]}) as daemon,
+    ):
+        yield daemon
+
+
+@pytest.fixture
+def daemon(online, monkeypatch):
+    online.use_in_sdk(monkeypatch)
+    QUERIES.clear()
+    yield online
+    check_for_leaks(online)
+
+
+def _reached(sandbox, *hosts):
+    """Those that answer on a port where the server speaks first."""
+    tries = (
+        f'[ -n "$(timeout 9 cat 2>/dev/null < /dev/tcp/{host}/{PORT})" ] && echo {host}' for host in hosts
+    )
+    return sh(sandbox, f"{'; '.join(tries)}; true").split()
+
+
+def _served_by(sandbox, url, options=""):
+    """The address of the server that answered, or nothing."""
+    return sh(sandbox, f"curl -sk --max-time 20 {options} {url}; true")
+
+
+def test_with_the_internet_off_not_even_dns_gets_out(daemon):
+    box = Sandbox.create(allow_internet_access=False)
+    [child] = box.fork()
+    box.pause()
+    for sandbox in (child, box.connect()):
+        assert _reached(sandbox, PUBLIC, "secret.example.test") == []
+    assert sh(box, "RES_OPTIONS=use-vc getent hosts secret-over-tcp.example.test; true") == ""
+    assert QUERIES == []
+    assert box.get_info().allow_internet_access is False
+    box.update_network({})
+    assert _reached(box, PUBLIC, "now.example.test") == [PUBLIC, "now.example.test"]
+    assert "now.example.test" in QUERIES
+
+
+def test_addresses_and_ranges_change_live_and_never_beat_the_nodes_list(daemon):
+    box = Sandbox.create(network={"deny_out": ["203.0.113.0/24", "::/0"], "allow_out": [OTHER, PRIVATE]})
+    assert _reached(box, PUBLIC, OTHER, PRIVATE) == [OTHER]
+    echoing = f"exec 3<>/dev/tcp/{OTHER}/7; while echo x >&3 && read -t 9 -u 3; do touch on; sleep 0.1; done"
+    process = box.commands.run(f"({echoing}); touch cut", background=True)
+    eventually(lambda: box.files.exists("on"))
+    box.update_network({"deny_out": [OTHER]})
+    process.wait()
+    assert _reached(box, PUBLIC, OTHER) == [PUBLIC]
+    box.pause()
+    box.update_network({"deny_out": [PUBLIC]})
+    assert _reached(box.connect(), PUBLIC, OTHER) == [OTHER]
+    assert box.get_info().network["deny_out"] == [PUBLIC]
+
+
+def test_allowed_domains(daemon):
+    allowed = ["Exact.Test.", "*.wild.test", "private.test"]
+    box = Sandbox.create(network={"deny_out": EVERYTHING, "allow_out": allowed})
+    assert _reached(box, PUBLIC, "wild.test", "a.exact.test", "private.test") == []
+    assert set(QUERIES) == {"private.test"}
+    assert _served_by(box, "https://a.b.wild.test") == _served_by(box, "http://exact.test") == PUBLIC
+    assert _reached(box, "exact.test", OTHER) == ["exact.test"]
+    for scheme, port in (("https", 443), ("http", 80)):
+        # Another site at an allowed address is refused. An allowed name goes where it really is.
+        assert _served_by(box, f"{scheme}://other.test", f"--resolve other.test:{port}:{PUBLIC}") == ""
+        assert _served_by(box, f"{scheme}://exact.test", f"--resolve exact.test:{port}:{OTHER}") == PUBLIC
+    assert _served_by(box, f"https://{PUBLIC}") == ""
+    box.pause()
+    assert _served_by(box.connect(), "https://exact.test", f"--resolve exact.test:443:{PUBLIC}") == PUBLIC
+
+    process = box.commands.run("exec 3<>/dev/tcp/exact.test/7; echo x >&3; cat <&3; true", background=True)
+    next(iter(process))
+    box.update_network({"deny_out": EVERYTHING})
+    process.wait()
+
+
+def test_denied_domains(daemon):
+    box = Sandbox.create(network={"deny_out": ["*.bad.test"], "allow_out": ["fine.bad.test"]})
+    assert _reached(box, "a.bad.test", "fine.bad.test", OTHER, PRIVATE) == ["fine.bad.test", OTHER]
+    assert _served_by(box, "https://a.bad.test", f"--resolve a.bad.test:443:{PUBLIC}") == ""
+    assert _served_by(box, "https://good.test") == PUBLIC
+    assert "a.bad.test" not in QUERIES
+
+
+def test_ipv6_is_no_way_round(daemon):
+    box = Sandbox.create(allow_internet_access=False)
+    script = f"""
+        echo 0 > /proc/sys/net/ipv6/conf/eth0/disable_ipv6
+        ip address add 2001:db8::9/64 dev eth0 nodad
+        ip neighbour add 2001:db8::2 lladdr $(ip neighbour show dev eth0 | grep -o '02:ae[0-9a-f:]*') dev eth0
+        timeout 3 bash -c 'cat < /dev/tcp/2001:db8::2/{PORT}'
+        timeout 3 bash -c 'cat < /dev/tcp/::ffff:{PUBLIC}/{PORT}'
+        ip -6 -o address show dev eth0 scope global | wc -l
+    """
+    _reached(box, "anything.test")  # so that it knows its gateway
+    assert sh(box, script, user="root") == "1"
+
+
+@pytest.mark.parametrize(
+    ("network", "cause"),
+    [
+        ({"allowOut": ["10.0.0.0/33"]}, "network.allowOut[0] must be an address"),
+        ({"denyOut": ["a b; flush ruleset"]}, "network.denyOut[0] must be an address"),
+        ({"allowOut": ["::1"]}, "no IPv6 route"),
+        ({"denyOut": ["1.1.1.1"] * 1025}, "at most 1024"),
+        ({"maskRequestHost": "a\r\nb"}, "network.maskRequestHost must be a host"),
+        ({"rules": {"a.test": []}}, "network.rules is not supported"),
+        ({"egressProxy": {"address": "a:1"}}, "network.egressProxy is not supported"),
+    ],
+)
+def test_a_bad_policy(daemon, network, cause):
+    reply = daemon.api.post("/v2/sandboxes", json={"network": network})
+    assert (reply.status_code, cause in reply.json()["message"]) == (400, True), reply.text

@@ -1,0 +1,164 @@
+"""Metrics, logs, signed URLs, retention, idempotency, capacity, and the operator's hooks."""
+
+import json
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from e2b import RateLimitException, Sandbox
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.support.daemon import eventually
+from tests.support.front import Front
+from tests.support.guests import sh
+from tests.support.relay import serving
+
+
+def test_metrics_follow_the_guest_and_logs_its_events(daemon, box):
+    [first] = box.get_metrics()[:1]
+    assert (first.cpu_count, first.mem_total >> 27, first.disk_total >> 30) == (2, 7, 15)
+    box.commands.run("head -c 50M /dev/zero > /dev/shm/x; while :; do :; done", background=True)
+    eventually(
+        lambda: (
+            (last := box.get_metrics()[-1]).cpu_used_pct > 25 and last.mem_used > first.mem_used + (40 << 20)
+        )
+    )
+    assert daemon.envd(box).get("/metrics").json()["mem_total"] == first.mem_total
+    box.pause()
+    assert len(box.get_metrics()) > 1
+    assert daemon.api.get(f"/sandboxes/{box.sandbox_id}/metrics?end=5").json() == []
+    lines = [
+        json.loads(each["line"])
+        for each in daemon.api.get(f"/sandboxes/{box.sandbox_id}/logs").json()["logs"]
+    ]
+    assert [line["message"] for line in lines] == ["Sandbox created", "Process started", "Sandbox stopped"]
+    assert "head -c 50M" in lines[1]["command"]
+
+
+def test_signed_urls(box):
+    Sandbox.create()  # so that the signature has to pick the sandbox
+    assert httpx.post(box.upload_url("a b+c.txt", "root"), files={"file": b"signed"}).status_code == 200
+    url = box.download_url("a b+c.txt", "root", 60)
+    assert httpx.get(url).text == "signed"
+    assert box.files.get_info("/root/a b+c.txt").owner == "root"
+    for forged in (
+        url.replace("c.txt", "d.txt"),
+        url.replace("root", "user"),
+        box.upload_url("a b+c.txt", "root"),
+    ):
+        assert httpx.get(forged).status_code == 401
+    expired = httpx.get(box.download_url("a b+c.txt", "root", -60))
+    assert expired.json() == {"code": 401, "message": "signature is already expired"}
+
+
+def test_an_expiry_may_keep_the_disk_alone_and_a_pause_may_be_kept_briefly(daemon):
+    box = Sandbox.create(lifecycle={"on_timeout": {"action": "pause", "keep_memory": False}})
+    route = f"/sandboxes/{box.sandbox_id}"
+    box.files.write("unsynced", "kept")
+    box.set_timeout(0)
+    assert eventually(lambda: daemon.api.get(route).json().get("pauseMode")) == "filesystem"
+    assert box.connect().files.read("unsynced") == "kept"
+
+    box.set_paused_retention(3600)
+    box.pause()
+    assert daemon.api.get(route).json()["expiresAt"]
+    box.set_paused_retention(None)
+    assert daemon.api.get(route).json()["expiresAt"] is None
+    daemon.api.put(f"{route}/paused-retention", json={"pausedRetentionSeconds": 1})
+    eventually(lambda: daemon.stops(box)[0] == "retention")
+    for_ever = daemon.api.post("/v2/sandboxes", json={"pausedRetentionSeconds": None}).json()
+    assert daemon.api.get(f"/sandboxes/{for_ever['sandboxID']}").json()["pausedRetentionSeconds"] is None
+
+
+def test_idempotency_and_capacity(new_daemon):
+    daemon = new_daemon({"orchestrator.max_running_sandboxes": 2})
+
+    def create(key="one", **body):
+        return daemon.api.post("/v2/sandboxes", json=body, headers={"Idempotency-Key": key}).json()
+
+    with ThreadPoolExecutor() as pool:
+        [id] = {each["sandboxID"] for each in pool.map(create, ["one"] * 4)}
+    assert create(timeout=5)["error_code"] == "idempotency_request_mismatch"
+    daemon.restart()
+    assert create()["sandboxID"] == id
+
+    child, refused = sorted(Sandbox.create().fork(count=2), key=lambda each: isinstance(each, Exception))
+    assert "maximum number of concurrent" in str(refused)
+    assert create("two")["code"] == 429
+    with pytest.raises(RateLimitException, match="maximum number of concurrent"):
+        Sandbox.connect(id)
+    [node] = daemon.api.get("/nodes").json()
+    assert (node["sandboxCount"], node["sandboxPausedCount"], node["createSuccesses"]) == (2, 1, 2)
+    families = text_string_to_metric_families(httpx.get(f"{daemon.url}/metrics").text)
+    values = {
+        (each.name, *each.labels.values()): each.value for family in families for each in family.samples
+    }
+    assert values["aenvd_sandboxes", "running"] == 2
+    assert values["aenvd_request_seconds_count", "POST", "/v2/sandboxes", "429"] == 1
+
+    child.kill()
+    assert "sandboxID" in create("two")
+    Sandbox.kill(id)
+    assert create()["error_code"] == "idempotency_sandbox_gone"
+
+
+def test_hooks(new_daemon, daemon):
+    calls = []
+
+    def extension(request):
+        hook, body = request.path.removeprefix("/sandbox-hook/"), json.loads(request.body)
+        calls.append((hook, body))
+        if path := body.get("networkNamespacePath"):
+            body["links"] = subprocess.check_output(["nsenter", f"--net={path}", "ip", "address"], text=True)
+        if body.get("customExtensionParams") == {"refuse": True}:
+            return 403, {}, b"no such network"
+        if body.get("patch") == {"slow": True}:
+            time.sleep(3)
+        return (
+            200,
+            {},
+            json.dumps(
+                {"extraBootArgs": "from.hook=1", "customExtensionParams": {"was": body.get("patch")}}
+            ).encode(),
+        )
+
+    assert (
+        "needs an extension"
+        in daemon.api.post("/v2/sandboxes", json={"customExtensionParams": {"a": 1}}).text
+    )
+    with serving(Front(None, extension)) as service:
+        daemon = new_daemon(
+            {"custom_extension.url": f"http://{service.host}", "custom_extension.timeout_ms": 2000}
+        )
+        box = Sandbox.connect(
+            daemon.api.post("/v2/sandboxes", json={"customExtensionParams": {"a": 1}}).json()["sandboxID"]
+        )
+        route = f"/sandboxes/{box.sandbox_id}/custom-extension-params"
+        assert daemon.api.patch(route, json={"b": 2}).json() == {"was": {"b": 2}}
+        assert "did not answer within 2 s" in daemon.api.patch(route, json={"slow": True}).json()["message"]
+        saved = box.create_snapshot().snapshot_id
+        box.pause()
+        assert "from.hook=1" in sh(box.connect(on_resume="reboot"), "cat /proc/cmdline")
+        assert [hook for hook, _ in calls] == [
+            "start-resume",
+            "patch-params",
+            "patch-params",
+            "stop",
+            "start-fresh",
+        ]
+        started, stopped, rebooted = calls[0][1], calls[3][1], calls[4][1]
+        assert started["sandboxInstanceId"] == stopped["sandboxInstanceId"] != rebooted["sandboxInstanceId"]
+        assert "tap0" in started["links"] and started["hostInteractionIp"] in started["links"]
+        assert (started["customExtensionParams"], rebooted["customExtensionParams"]) == (
+            {"a": 1},
+            {"was": {"b": 2}},
+        )
+        assert daemon.api.get(route.replace(box.sandbox_id, Sandbox.create(saved).sandbox_id)).json() == {
+            "was": {"b": 2}
+        }
+
+        refused = daemon.api.post("/v2/sandboxes", json={"customExtensionParams": {"refuse": True}})
+        assert (refused.status_code, "answered 403: no such network" in refused.text) == (502, True)
+        daemon.remove_everything()
