@@ -31,6 +31,12 @@ def _replace_classes() -> None:
         vars(module).update(classes)
 
 
+class _Connection(TCPServer):
+    async def _read_data(self) -> None:
+        await super()._read_data()
+        await self.context.terminated.set()  # or its idle timer would keep the socket for minutes
+
+
 def _settings() -> Config:
     settings = Config()
     settings.keep_alive_timeout = 620  # longer than clients pool a connection, so they close it first
@@ -54,7 +60,7 @@ async def serve_http(
 ) -> None:
     """Until cancelled, which drops every connection."""
     _replace_classes()
-    wrapper, settings, context = ASGIWrapper(app), _settings(), WorkerContext(None)
+    wrapper, settings = ASGIWrapper(app), _settings()
 
     async def attend(stream: trio.SocketStream) -> None:
         try:
@@ -65,7 +71,9 @@ async def serve_http(
                 secure = certificate and trio.SSLStream(
                     stream, certificate.context(), server_side=True, https_compatible=True
                 )
-                await TCPServer(wrapper, settings, context, LifespanState({}), secure or stream).run()  # type: ignore[arg-type]
+                await _Connection(
+                    wrapper, settings, WorkerContext(None), LifespanState({}), secure or stream
+                ).run()  # type: ignore[arg-type]
         except Exception as error:
             log.warning("dropped a connection", error=repr(error))
 

@@ -13,10 +13,15 @@ TUNNEL = "aenvd.tunnel"
 
 class Stream(HTTPStream):
     async def handle(self, event: Event) -> None:
-        if isinstance(event, StreamClosed) and not self.closed and self.state is not ASGIHTTPState.CLOSED:
-            extensions: dict[str, Any] = self.scope["extensions"]
-            extensions.get(ON_CLOSE, lambda: None)()
-        await super().handle(event)
+        if not isinstance(event, StreamClosed):
+            await super().handle(event)
+        elif not self.closed:
+            self.closed = True
+            if self.state is not ASGIHTTPState.CLOSED:
+                extensions: dict[str, Any] = self.scope["extensions"]
+                extensions.get(ON_CLOSE, lambda: None)()
+            # In a task of its own, since the application's, which may be the caller, has just been cancelled.
+            self.task_group.spawn(self.app_put, {"type": "http.disconnect"})
 
 
 class Tunnel(Stream):

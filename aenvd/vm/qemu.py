@@ -142,7 +142,8 @@ class Qemu:
     def _options(self, spec: VmSpec) -> list[tuple[str, str]]:
         options = [
             ("-M", f"{_BOARD},memory-backend=ram,suppress-vmdesc=on"),
-            ("-accel", "kvm" if self.accelerated else "tcg,tb-size=64"),
+            # With a thread for each vCPU, QEMU can run stale code after the kernel has patched itself.
+            ("-accel", "kvm" if self.accelerated else "tcg,thread=single,tb-size=64"),
             ("-cpu", "host" + ",-vmx,-svm" * IS_X86 if self.accelerated else _EMULATED_CPU),
             ("-smp", str(spec.vcpus)),
             ("-m", str(spec.memory_mib)),

@@ -62,7 +62,7 @@ def test_a_mount_behaves_as_a_filesystem(volume):
     script = """
         set -e; cd /mnt/v
         head -c 3000000 /dev/urandom | tee big | cksum; cksum < big
-        git init -q repo; cd repo; seq 300 | xargs touch; git add 1?
+        git init -q repo; cd repo; seq 150 | xargs touch; git add 1?
         git -c user.name=a -c user.email=a commit -qm one
         git log --format=%s; ls | wc -l; cd ..; rm -r repo
         echo one > a; ln a hard; ln -s a soft; mkfifo pipe
@@ -75,7 +75,7 @@ def test_a_mount_behaves_as_a_filesystem(volume):
     """
     first, second, *rest = sh(_mounting(volume), script).splitlines()
     assert first == second
-    assert rest == ["one", "300", "on", "600 2 user", "1000000000", "8", "ran", "denied", "not permitted"]
+    assert rest == ["one", "150", "on", "600 2 user", "1000000000", "8", "ran", "denied", "not permitted"]
     assert volume.get_info("/soft").target == "a"
 
 

@@ -78,6 +78,10 @@ class Daemon:
         self._log_seen = 0
 
     @property
+    def ports(self):
+        return [self.port, int(self.settings.get("tls.addr", ":0").rpartition(":")[2])]
+
+    @property
     def repository(self):
         return self.home / "snapshot-store"
 

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _GONE = (FileNotFoundError, ProcessLookupError)
+_CLOSE_WAIT = "08"
 
 
 def children(pid):
@@ -49,7 +50,9 @@ def _held(daemon):
     pid = daemon.process.pid
     yield from (f"process {'worker' if is_worker(child) else child}" for child in children(pid))
     # Clients' idle connections are no leak. The other sockets, those to guests, are in other namespaces.
-    clients = {f"socket:[{line.split()[9]}]" for line in Path("/proc/self/net/tcp").read_text().splitlines()}
+    own_ports = {f"{port:04X}" for port in daemon.ports}
+    rows = (line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines())
+    clients = {f"socket:[{row[9]}]" for row in rows if row[3] != _CLOSE_WAIT or row[1][-4:] not in own_ports}
     for each in (pid, *children(pid)):
         yield from (f"descriptor {_unnumbered(name)}" for name in _descriptors(each) if name not in clients)
     mounts = Path(f"/proc/{pid}/mountinfo").read_text().splitlines()

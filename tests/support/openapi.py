@@ -38,7 +38,9 @@ def check_reply(reply):
         return
     described = document()["paths"][found[1]][found[0]]["responses"]
     status = str(reply.status_code)
-    assert status in described or reply.is_error, f"{found} does not list the status {status}"
+    assert status in described or reply.is_error or list(described) == ["default"], (
+        f"{found} does not list the status {status}"
+    )
     content = (described.get(status) or described.get("default", {})).get("content", {})
     if "*/*" in content or not (content or reply.is_error):
         return
