@@ -154,7 +154,6 @@ class Create(Resume):
     network: Network = Network()
     volumes: Annotated[tuple[VolumeMount, ...], _check_mounts] = field(alias="volumeMounts", default=())
     extension: dict[str, Any] = field(alias="customExtensionParams", factory=dict)
-    _mcp: Annotated[Any, only()] = None
     _iam: Annotated[Any, only({})] = None
 
 

@@ -10,6 +10,8 @@ from aenvd.proxy.relay import check_traffic_token, relay
 from aenvd.proxy.routing import Route
 from aenvd.sandbox.node import Node
 
+_WAIT_AFTER_WAKING = 10
+
 
 async def serve(exchange: Exchange, node: Node, route: Route, api_key: bytes) -> None:
     try:
@@ -20,8 +22,9 @@ async def serve(exchange: Exchange, node: Node, route: Route, api_key: bytes) ->
             await envd.serve(exchange, sandbox, unquote(route.path))
         else:
             check_traffic_token(exchange, sandbox.record)
-            await sandbox.wake()
-            await relay(exchange, sandbox, route.port, route.path, api_key)
+            # It may have been paused while its server was starting.
+            wait = _WAIT_AFTER_WAKING if await sandbox.wake() else 0
+            await relay(exchange, sandbox, route.port, route.path, api_key, wait)
     except GuestGone:
         # A stream is cut instead. Clients then ask /health, and get this.
         if not exchange.started:

@@ -137,12 +137,14 @@ class _Relay:
             ) from None
 
 
-async def relay(exchange: Exchange, sandbox: Sandbox, port: int, path: bytes, api_key: bytes) -> None:
-    """Raises GuestGone if the sandbox stops meanwhile."""
+async def relay(
+    exchange: Exchange, sandbox: Sandbox, port: int, path: bytes, api_key: bytes, wait: float
+) -> None:
+    """Waits `wait` seconds for the port to open. Raises GuestGone if the sandbox stops meanwhile."""
     record, link, query = sandbox.record, sandbox.guest.link, exchange.scope["query_string"]
     ingress = record.options.ingress
     try:
-        async with connected(link, port, loopback=ingress.reaches_loopback) as plain:
+        async with connected(link, port, wait, loopback=ingress.reaches_loopback) as plain:
             secure = port in ingress.https_ports
             stream = trio.SSLStream(plain, _any_certificate(), https_compatible=True) if secure else plain
             headers = _request_headers(exchange, record, port, api_key)

@@ -3,6 +3,7 @@
 import socket
 from contextlib import suppress
 from types import ModuleType
+from typing import Any
 
 import trio
 from hypercorn import protocol
@@ -68,12 +69,12 @@ async def serve_http(
                 stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             async with background() as tasks:
                 tasks.start_soon(_close_when_cancelled, stream)
-                secure = certificate and trio.SSLStream(
-                    stream, certificate.context(), server_side=True, https_compatible=True
-                )
-                await _Connection(
-                    wrapper, settings, WorkerContext(None), LifespanState({}), secure or stream
-                ).run()  # type: ignore[arg-type]
+                carrier: Any = stream  # Hypercorn's annotation forgets plain streams
+                if certificate:
+                    carrier = trio.SSLStream(
+                        stream, certificate.context(), server_side=True, https_compatible=True
+                    )
+                await _Connection(wrapper, settings, WorkerContext(None), LifespanState({}), carrier).run()
         except Exception as error:
             log.warning("dropped a connection", error=repr(error))
 

@@ -104,12 +104,13 @@ class Instance:
         ):
             stopped = True
             try:
-                async with self._mounts.quiet():
-                    await self.vm.pause()
+                await self._mounts.hold()
+                await self.vm.pause()
                 await self._save(f"/{folder}/{name}.memory", state)
                 await self._seal_disks()
                 if carry_on:
                     await self.vm.resume()
+                    self._mounts.release()
                     stopped = False
                 snapshot = self._next_snapshot(await self._store_memory(state, holder))
             except BaseException:
@@ -123,6 +124,7 @@ class Instance:
 
     async def carry_on(self) -> None:
         """Undo the stop that a capture left."""
+        self._mounts.release()
         with suppress(VmError):  # a VMM that has died is reported by its own block
             await despite_cancellation(self.vm.resume())
 

@@ -1,7 +1,7 @@
 """A running guest's volumes: each is a FUSE mount there, relayed over the link and answered here."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 
 import trio
 from attrs import frozen
@@ -45,7 +45,8 @@ class Mounts:
     def __init__(self, link: Link, volumes: Volumes, wanted: Sequence[VolumeMount]) -> None:
         self.ids_by_path = {mount.path: mount.id for mount in wanted}
         self._link, self._volumes, self._wanted = link, volumes, wanted
-        self._answering: list[trio.Lock] = []
+        self._answering: list[trio.Semaphore] = []
+        self._held: list[trio.Semaphore] = []
 
     async def start(self, mounted: Mapping[str, str], tasks: trio.Nursery) -> None:
         """`mounted` is what the guest had when it was captured. A sandbox made from that may want others."""
@@ -58,21 +59,23 @@ class Mounts:
             except GuestOsError as error:
                 raise InvalidRequest(str(error)) from None
 
-    @asynccontextmanager
-    async def quiet(self) -> AsyncIterator[None]:
-        """No request is half done within the block, so none runs twice after a restore."""
-        async with AsyncExitStack() as held:
-            with trio.move_on_after(_QUIET_SECONDS):  # a guest cannot put off its own capture
-                for lock in self._answering:
-                    await held.enter_async_context(lock)
-            yield
+    async def hold(self) -> None:
+        """Finish the requests in hand, and begin none until `release`. So none runs twice after a restore."""
+        with trio.move_on_after(_QUIET_SECONDS):  # a guest cannot put off its own capture
+            for turn in self._answering:
+                await turn.acquire()
+                self._held.append(turn)
+
+    def release(self) -> None:
+        while self._held:
+            self._held.pop().release()
 
     async def _serve(self, mount: VolumeMount, task_status: trio.TaskStatus[None]) -> None:
         subject = f"cannot mount volume {mount.name} at {mount.path}"
         async with self._link.call(Request.RELAY, mount.path, MOUNT_OPTIONS, subject=subject) as call:
             inodes = await in_thread(Inodes, await _saved_rows(call))
             with closing(Session(self._volumes.tree(mount.id, mount.quota), inodes)) as session:
-                self._answering.append(answering := trio.Lock())
+                self._answering.append(answering := trio.Semaphore(1))
                 task_status.started()
                 try:
                     await self._answer_requests(call, session, answering)
@@ -80,7 +83,7 @@ class Mounts:
                     if not self._link.closed:
                         log.warning("stopped serving a volume", volume=mount.id, error=str(error))
 
-    async def _answer_requests(self, call: Call, session: Session, answering: trio.Lock) -> None:
+    async def _answer_requests(self, call: Call, session: Session, answering: trio.Semaphore) -> None:
         while request := await call.item():
             request.number()
             async with answering:

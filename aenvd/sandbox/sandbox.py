@@ -210,16 +210,18 @@ class Sandbox:
             await self._run(origin, timeout)
             return True
 
-    async def wake(self) -> None:
-        """For traffic: resume it if its creator asked for that. One with no memory never wakes by itself."""
+    async def wake(self) -> bool:
+        """For traffic: resume it if its creator asked for that, and it has memory. Returns whether it did."""
         if (timeout := self.record.options.wakes_for) is None or (
             self.is_running and not self._lock.locked()
         ):
-            return
+            return False
         async with self._turn():
-            if self.record.state is State.PAUSED and self.record.snapshot.memory:
-                check_memory_can_run(self.record.snapshot, self._around.vmm)
-                await self._run(self.record.snapshot, timeout)
+            if self.record.state is not State.PAUSED or not self.record.snapshot.memory:
+                return False
+            check_memory_can_run(self.record.snapshot, self._around.vmm)
+            await self._run(self.record.snapshot, timeout)
+            return True
 
     async def _set_options(self, options: Options) -> None:
         await self._save(evolve(self.record, options=options), durable=True)

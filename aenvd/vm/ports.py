@@ -3,6 +3,7 @@
 import errno
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from itertools import cycle
 
 import trio
 
@@ -11,6 +12,7 @@ from aenvd.vm.addresses import PUBLIC_NIC
 from aenvd.vm.link import Call, GuestOsError, Link
 from aenvd.vm.wire import Request
 
+_BETWEEN_TRIES = 0.25
 _NOT_LISTENING = (errno.ECONNREFUSED, errno.EADDRNOTAVAIL, errno.ENETUNREACH, errno.EAFNOSUPPORT)
 
 
@@ -36,8 +38,14 @@ class _Pipe(trio.abc.Stream):
 
 
 @asynccontextmanager
-async def connected(link: Link, port: int, *, loopback: bool) -> AsyncIterator[trio.abc.Stream]:
-    for address in ("127.0.0.1", "::1", PUBLIC_NIC.guest) if loopback else (PUBLIC_NIC.guest,):
+async def connected(link: Link, port: int, wait: float, *, loopback: bool) -> AsyncIterator[trio.abc.Stream]:
+    addresses = ["127.0.0.1", "::1", PUBLIC_NIC.guest] if loopback else [PUBLIC_NIC.guest]
+    give_up = trio.current_time() + wait
+    for tried, address in enumerate(cycle(addresses)):
+        if tried and address == addresses[0]:
+            if trio.current_time() > give_up:
+                break
+            await trio.sleep(_BETWEEN_TRIES)
         async with AsyncExitStack() as dialled:
             call = await dialled.enter_async_context(
                 link.call(Request.DIAL, address, port, subject=f"port {port}")

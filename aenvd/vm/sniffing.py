@@ -8,6 +8,7 @@ import h11
 
 _TLS_HANDSHAKE = b"\x16"
 _REQUEST_START = re.compile(rb"[A-Z]{1,16}( |$)")
+_NAME = re.compile(r"[A-Za-z0-9._-]{1,254}")
 
 
 class Incomplete(Exception):
@@ -48,6 +49,9 @@ def _http_host(head: bytes) -> str | None:
 
 def host_name(first_bytes: bytes) -> str | None:
     """None if they name none. Raises Incomplete."""
+    name = None
     if first_bytes.startswith(_TLS_HANDSHAKE):
-        return _server_name(first_bytes)
-    return _http_host(first_bytes) if _REQUEST_START.match(first_bytes) else None
+        name = _server_name(first_bytes)
+    elif _REQUEST_START.match(first_bytes):
+        name = _http_host(first_bytes)
+    return name if name and _NAME.fullmatch(name) else None

@@ -3,7 +3,7 @@
 import socket
 
 import pytest
-from e2b import AuthenticationException, Sandbox
+from e2b import AuthenticationException, Sandbox, SandboxException
 
 from tests.support.guests import sh
 
@@ -21,6 +21,11 @@ CREATES = [
     ([], 400, "the request body must be an object"),
     ({"metadata": {"a": "x" * (1 << 20)}}, 413, "past the limit of 1048576 bytes"),
 ]
+
+
+def test_mcp_is_left_to_the_client(daemon):
+    with pytest.raises(SandboxException, match="Failed to start MCP gateway"):
+        Sandbox.create("base", mcp={"server": {}})
 
 
 def _assert_error(reply, status, cause):

@@ -140,6 +140,15 @@ def test_tokens_masks_https_and_waking(daemon, client):
     assert client(child, 8003).get("/", headers=token).status_code == 403
 
 
+def test_a_woken_sandbox_gets_a_moment_to_open_its_port(daemon):
+    box = Sandbox.create("servers", lifecycle={"on_timeout": "pause", "auto_resume": True})
+    listen = "$s = IO::Socket::INET->new(LocalPort => 8004, Listen => 1)->accept; <$s>"
+    answer = 'print $s "HTTP/1.0 204 OK\\r\\n\\r\\n"; sleep 9'
+    box.commands.run(f"sleep 2; perl -MIO::Socket::INET -e '{listen}; {answer}'", background=True)
+    box.pause()
+    assert httpx.get(daemon.url, headers={"Host": box.get_host(8004)}, timeout=PATIENCE).status_code == 204
+
+
 async def test_websockets(daemon, box):
     def opened(port):
         headers = [(b"E2b-Sandbox-Id", box.sandbox_id.encode()), (b"E2b-Sandbox-Port", port)]

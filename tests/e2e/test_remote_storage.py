@@ -9,6 +9,7 @@ import pytest
 from e2b import Sandbox, SandboxException
 
 from aenvd.snap.blobs import blob_key
+from aenvd.snap.cache import ChunkCache
 from tests.support.daemon import eventually, stored_bytes
 from tests.support.guests import assert_counting, count, read_from_disk, sh, start_counter
 from tests.support.images import SMALL, build, busybox, cold, digest, entry, publish, put_image, tar
@@ -75,15 +76,23 @@ def test_a_second_node_reads_only_what_it_touches_within_its_limit(node, bucket,
     assert digest(busybox()) not in registry.requests().removeprefix(pulls)
 
 
-def test_a_start_is_prefetched_and_a_store_that_stalls_loses_nothing(node, bucket, image):
+def test_a_start_is_prefetched_and_a_store_that_stalls_loses_nothing(node, s3, bucket, image):
     relay, daemon = bucket[0], node(stall_limit_secs=12)
-    build(daemon, "large", SMALL, fromImage=image)
+    built = build(daemon, "large", SMALL, fromImage=image)
     daemon.stop()
     shutil.rmtree(daemon.home / "snapshot-local-cache")
     daemon.start()
-    box, bystander = Sandbox.create("large", timeout=3600), Sandbox.create("large", timeout=3600)
+    box = Sandbox.create("large", timeout=3600)
+    # Those of its first command are among them, and it has run none.
+    records = (
+        s3.client.get_object(Bucket="tests", Key=key)["Body"] for key in s3.sizes(bucket[1], "derived/")
+    )
+    [variant] = [each["snapshot"] for each in map(json.load, records) if each["owner"] == built["buildID"]]
+    wanted = [f"{name} {chunk}" for name, chunks in variant["prefetch"].items() for chunk in chunks]
+    assert len(wanted) > 10
+    eventually(lambda: all(map(ChunkCache(daemon.home / "snapshot-local-cache/chunks", 0).has, wanted)))
+    bystander = Sandbox.create("large", timeout=3600)
     assert sh(bystander, "echo before > /file; sync; cat /file") == "before"
-    assert stored_bytes(daemon.home / "snapshot-local-cache") < sum(map(len, FILES.values())) * 2
 
     _checksums(box, "data0")
     with ThreadPoolExecutor() as pool:
