@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 
 from attrs import asdict, evolve
 
-from aenvd.errors import ImageError
+from aenvd.errors import ImageError, StepFailed, Unauthenticated
 from aenvd.image.archive import Unpacked
 from aenvd.image.copying import copy
 from aenvd.image.recipe import Copy, Env, Run, Step, User, Workdir, expand
@@ -17,6 +17,7 @@ from aenvd.sandbox.startup import Report, run_command
 from aenvd.snap.catalog import Derived, derived_key
 from aenvd.snap.manifest import Snapshot
 from aenvd.snap.store import Holder
+from aenvd.strict import shown
 from aenvd.tasks import in_thread
 from aenvd.vm.machine import Vmm
 
@@ -79,7 +80,13 @@ class Workbench:
     async def _perform(self, guest: Guest, action: Run | Copy | Workdir | User, report: Report) -> None:
         match action:
             case Run():
-                session = await _session(guest, action.user)
+                try:
+                    session = await _session(guest, action.user)
+                except Unauthenticated as error:  # in E2B's words
+                    raise StepFailed(
+                        f"failed to run command {shown(action.command)}: "
+                        f"command failed: unauthenticated: {error}"
+                    ) from None
                 await run_command(
                     session, evolve(session.command(in_shell(action.command)), alone=True), report
                 )

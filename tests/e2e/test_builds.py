@@ -218,6 +218,10 @@ def test_a_start_that_fails_and_a_shutdown_end_the_build(new_daemon, image):
     dies = {"startCmd": "echo no port; exit 7", "readyCmd": "false"}
     _assert_fails(daemon, "finalize", "exit status 7: no port", fromImage=image, **dies)
 
+    as_nobody = [{"type": "RUN", "args": ["id", "who"]}]
+    cause = "failed to run command 'id': command failed: unauthenticated: invalid username: 'who'"
+    _assert_fails(daemon, "1", cause, fromImage=image, steps=as_nobody)
+
     steps = [{"type": "RUN", "args": ["echo streamed; sleep 1000"]}]
     route = start_build(daemon, "cut-short", SMALL, fromImage=image, steps=steps)
     eventually(lambda: "streamed" in daemon.api.get(route).json()["logs"])
