@@ -68,7 +68,7 @@ def test_a_cold_start_with_drives_survives_a_snapshot_and_a_reboot(daemon, regis
             "driveID": "own",
             "source": {"image": data},
             "readOnly": False,
-            "mountPath": "/work",
+            "mountPath": "/own",
             "subPath": "sets/a",
         },
         *({"driveID": f"d{n}", "source": {"image": data}, "diskSizeMB": 64 * n} for n in range(1, 7)),
@@ -77,13 +77,13 @@ def test_a_cold_start_with_drives_survives_a_snapshot_and_a_reboot(daemon, regis
     assert 900 < int(sh(box, "df -m / | tail -1").split()[1]) <= 1024
     sizes = [int(size) for size in sh(box, "for n in 1 2 3 4 5 6; do stat -fc %b /mnt/d$n; done").split()]
     assert sizes == sorted(set(sizes))
-    assert "Read-only" in sh(box, "touch /mnt/data/new 2>&1; echo two >> /work/file")
+    assert "Read-only" in sh(box, "touch /mnt/data/new 2>&1; echo two >> /own/file")
 
     copy = Sandbox.create(box.create_snapshot().snapshot_id)
     box.kill()
     copy.pause(mode="filesystem")
     copy.connect()
-    assert sh(copy, "cat /mnt/data/sets/a/file /work/file") == "oneonetwo"
+    assert sh(copy, "cat /mnt/data/sets/a/file /own/file") == "oneonetwo"
 
 
 def test_docker_runs_a_container_under_the_images_own_init(daemon, system_image):

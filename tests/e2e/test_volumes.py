@@ -83,28 +83,28 @@ def test_writers_see_each_other_on_close_through_pause_fork_and_restart(new_daem
     daemon = new_daemon()
     volume = Volume.create("shared")
     box = _mounting(volume)
-    sh(box, "mkdir /mnt/v/work; echo first > /mnt/v/file")
+    sh(box, "mkdir /mnt/v/task; echo first > /mnt/v/file")
     # It holds a directory and a file open, and would fail if a request ran twice or not at all.
     loop = """
-        set -e; cd /mnt/v/work; exec 3>>log
+        set -e; cd /mnt/v/task; exec 3>>log
         while [ ! -e /tmp/stop ]; do
             read id < /run/aenv/sandbox-id; echo $id >&3
             if [ -e /tmp/busy ]; then mkdir d; rmdir d; else touch /tmp/calm; sleep 0.1; fi
         done
     """
     pid = box.commands.run(f"touch /tmp/busy; {loop.strip()}; true", background=True, timeout=0).pid
-    eventually(lambda: volume.exists("/work/log"))
+    eventually(lambda: volume.exists("/task/log"))
     for _ in range(4):
         box.pause()
         box.connect()
     daemon.restart()
     sh(box.connect(), "rm /tmp/busy; until [ -e /tmp/calm ]; do sleep 0.1; done")
     [child] = box.fork()
-    eventually(lambda: child.sandbox_id in volume.read_file("/work/log"))
+    eventually(lambda: child.sandbox_id in volume.read_file("/task/log"))
     for sandbox in (box, child):
         assert pid in [each.pid for each in sandbox.commands.list()]
         sandbox.files.write("/tmp/stop", "")
-    assert set(volume.read_file("/work/log").split()) == {box.sandbox_id, child.sandbox_id}
+    assert set(volume.read_file("/task/log").split()) == {box.sandbox_id, child.sandbox_id}
 
     assert sh(child, "cat /mnt/v/file; echo other > /mnt/v/file") == "first"
     assert box.files.read("/mnt/v/file") == volume.read_file("/file") == "other\n"
