@@ -86,11 +86,20 @@ def test_a_cold_start_with_drives_survives_a_snapshot_and_a_reboot(daemon, regis
     assert sh(copy, "cat /mnt/data/sets/a/file /own/file") == "oneonetwo"
 
 
-def test_docker_runs_a_container_under_the_images_own_init(daemon, system_image):
-    template = Template().from_image(system_image).set_start_cmd("aenv:init", "docker info")
-    Template.build(template, "system", memory_mb=1024)
-    box = Sandbox.create("system", timeout=3600)
-    assert sh(box, "cat /proc/1/comm; systemctl is-active docker") == "systemd\nactive"
+def test_an_images_own_init_can_be_pid_1(daemon, registry):
+    inittab = entry("etc/inittab", b"::respawn:/bin/sleep 1000\n")
+    image = publish(registry, "with-init", busybox(), tar(inittab))
+    build(daemon, "with-init", SMALL, fromImage=image, startCmd="aenv:init", readyCmd="pidof sleep")
+    box = Sandbox.create("with-init")
+    assert (
+        sh(box, "cat /proc/1/comm /proc/self/oom_score_adj; cut -d' ' -f4 /proc/$(pidof sleep)/stat")
+        == "init\n0\n1"
+    )
+
+
+def test_docker_runs_a_container(daemon, system_image):
+    started = {"startCmd": "dockerd", "readyCmd": "test -S /run/docker.sock", "memoryMB": 1024}
+    box = cold(daemon, system_image, **started)
     script = """
         tar -c -C /usr bin/busybox | docker import - tiny > /dev/null
         docker run --rm tiny /bin/busybox sh -c 'echo $$; /bin/busybox ip -o -4 address show eth0'

@@ -145,6 +145,8 @@ def build(daemon, name, sizes=None, **recipe):
 
 
 def cold(daemon, image, **options):
-    reply = daemon.api.post("/sandboxes-cold", json={"image": image, **SMALL, **options})
+    reply = daemon.api.post(
+        "/sandboxes-cold", json={"image": image, **SMALL, **options}, timeout=3 * PATIENCE
+    )
     assert reply.status_code == 201, reply.text
-    return Sandbox.connect(reply.json()["sandboxID"])
+    return Sandbox.connect(reply.json()["sandboxID"], timeout=3600)
