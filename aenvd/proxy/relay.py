@@ -123,8 +123,10 @@ class _Relay:
         first = b"" if exchange.is_tunnel else await exchange.receive_some()
         if first and not any(name == b"content-length" for name, _ in headers):
             headers.append((b"transfer-encoding", b"chunked"))
+        # Names arrive in lower case. Simple servers and scripts expect the usual spelling.
+        spelt = [(name.title(), value) for name, value in headers]
         try:
-            await self._send(h11.Request(method=exchange.method, target=target, headers=headers))
+            await self._send(h11.Request(method=exchange.method, target=target, headers=spelt))
             async with background() as tasks:
                 tasks.start_soon(self._send_body, first)
                 whole = await self._pass_response()

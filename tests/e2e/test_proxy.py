@@ -83,8 +83,8 @@ def test_requests_arrive_as_they_were_sent(box, client):
         assert reply.http_version == client.version
         assert reply.json()["line"] == "GET /health/a%2Fb?x=1&y=%20 HTTP/1.1"
     assert reply.headers.get_list("set-cookie") == ["a=1", "b=2"]
-    assert reply.json()["headers"]["x-mine"] == "kept"
-    assert KEY not in reply.text and "e2b-sandbox" not in reply.text
+    assert reply.json()["headers"]["X-Mine"] == "kept"
+    assert KEY not in reply.text and "e2b-sandbox" not in reply.text.lower()
     web = client(box)
     assert web.post("/", content=bytes(3 * MIB)).json()["size"] == 3 * MIB
     assert web.post("/", content=iter([b"ab", b"c"])).json()["size"] == 3
@@ -131,7 +131,7 @@ def test_tokens_masks_https_and_waking(daemon, client):
     assert client(box, 8443).get("/", headers={"E2b-Traffic-Access-Token": "wrong"}).status_code == 403
     assert not box.is_running()
     seen = client(box, 8443).get("/", headers=token).json()["headers"]
-    assert seen["host"] == "inner.test:8443"
+    assert seen["Host"] == "inner.test:8443"
     assert box.traffic_access_token not in str(seen)
     assert [client(box, port).get("/", headers=token).status_code for port in (8001, 8003)] == [502, 200]
     box.pause()

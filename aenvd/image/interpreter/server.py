@@ -15,7 +15,7 @@ from tornado import web
 PORT = 49999
 DEFAULT_CONTEXT = "default"
 
-_KERNELS = {"python": "python3", "bash": "bash"}
+_LANGUAGES = ("python", "bash")
 _FORMATS = {
     "text/plain": "text",
     "text/html": "html",
@@ -73,14 +73,14 @@ def _line(kind: str, content: Mapping[str, Any], sent: datetime) -> Line | None:
 
 class Context:
     def __init__(self, id: str, language: str, cwd: str) -> None:
-        if language not in _KERNELS:
-            raise Refusal(400, f"language must be one of {', '.join(_KERNELS)}, not {language!r}")
+        if language not in _LANGUAGES:
+            raise Refusal(400, f"language must be one of {', '.join(_LANGUAGES)}, not {language!r}")
         self.shape = {"id": id, "language": language, "cwd": cwd}
         self.turn = asyncio.Lock()
         self._is_python = language == "python"
-        self._manager = AsyncKernelManager(kernel_name=_KERNELS["python"])
 
     async def start(self) -> None:
+        self._manager = AsyncKernelManager(kernel_name="python3")  # one that has shut down cannot start again
         os.makedirs(self.shape["cwd"], exist_ok=True)
         arguments = [
             f"--IPKernelApp.exec_files={_STARTUP}",

@@ -7,6 +7,7 @@ from typing import Any
 def _install() -> tuple[Callable[[dict[str, str], dict[str, str]], None], Callable[[], None]]:
     import json
     import os
+    import sys
     from contextlib import suppress
 
     from IPython import get_ipython
@@ -44,15 +45,17 @@ def _install() -> tuple[Callable[[dict[str, str], dict[str, str]], None], Callab
         columns = json.loads(frame.to_json(orient="split", date_format="iso", default_handler=str))
         return {str(name): [row[at] for row in columns["data"]] for at, name in enumerate(columns["columns"])}
 
-    for kind, modules, name, convert in (
-        ("e2b/chart", ["matplotlib.figure"], "Figure", chart),
-        ("e2b/data", ["pandas.core.frame", "pandas"], "DataFrame", table),
-    ):
-        formatter = BaseFormatter(parent=shell.display_formatter)
-        formatter.format_type, formatter._return_type = kind, dict
-        for module in modules:
-            formatter.for_type_by_name(module, name, convert)
-        shell.display_formatter.formatters[kind] = formatter
+    def add_format(kind: str, module: str, name: str, convert: Callable[[Any], Any]) -> None:
+        # Not by registering the type: Matplotlib's backend clears every registration for figures.
+        class Formatter(BaseFormatter):
+            def __call__(self, value: object) -> Any:
+                wanted = getattr(sys.modules.get(module), name, ())
+                return convert(value) if isinstance(value, wanted) else None
+
+        shell.display_formatter.formatters[kind] = Formatter(parent=shell.display_formatter)
+
+    add_format("e2b/chart", "matplotlib.figure", "Figure", chart)
+    add_format("e2b/data", "pandas", "DataFrame", table)
 
     def warm_up() -> None:
         for module in ("matplotlib.pyplot", "pandas", "e2b_charts"):
