@@ -46,8 +46,18 @@ def _assemble(debian: Path, kit: Path) -> None:
     for part in debian.iterdir():
         if part.is_file():
             os.link(part, kit / part.name)
-    native = SOURCES / "native"
-    run("gcc", "-O2", "-s", "-static", "-pthread", "-o", kit / "agent", *sorted(SOURCES.glob("guest/*.c")))
+    native = SOURCES / "vm/native"
+    run("gcc", "-O2", "-s", "-static", "-pthread", "-o", kit / "agent", *sorted(SOURCES.glob("vm/guest/*.c")))
+    run(
+        "gcc",
+        "-O2",
+        "-shared",
+        "-fPIC",
+        "-pthread",
+        "-o",
+        kit / "blocks.so",
+        *SOURCES.glob("snap/native/*.c"),
+    )
     run("gcc", "-O2", "-o", kit / "launcher", native / "launcher.c")
     run("gcc", "-O2", "-o", kit / "tsc_rate", native / "tsc_rate.c")
     run("gcc", "-O2", "-shared", "-fPIC", "-o", kit / "shared_memory.so", native / "shared_memory.c")

@@ -87,7 +87,7 @@ async def open_host(config: Config, claim: Claim, kit: Kit) -> AsyncIterator[Hos
         open_network(claim.number, egress.always_denied_cidrs, egress.allowed_cidrs, resolvers) as network,
         background() as services,
     ):
-        workers = Workers(services, claim.runtime, config)
+        workers = Workers(services, claim.runtime, kit.block_library, config)
         devices = Devices(store, workers, mark)
         views = Views(store, devices, claim.flat_cache)
         await views.account()

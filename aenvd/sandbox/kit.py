@@ -17,13 +17,13 @@ FIRECRACKER_VERSION = "v1.16.1"
 DEBIAN_RECIPE = 3
 BASE_DISK_SIZE = 16 << 30
 
-SOURCES = Path(str(files("aenvd.vm")))
+SOURCES = Path(str(files("aenvd")))
 
 
 def kit_name() -> str:
     """Changes with the C sources, so that an upgrade builds a new kit beside the old one."""
     digest = hashlib.sha256(f"{DEBIAN_RECIPE} {platform.machine()}".encode())
-    for source in sorted(SOURCES.glob("*/*.[ch]")):
+    for source in sorted(SOURCES.glob("*/*/*.[ch]")):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
@@ -54,6 +54,10 @@ class Kit:
     def id(self) -> str:
         """The same on two nodes whose kits boot alike, though each built its own."""
         return f"{self.folder.name} {self.contents.kernel_release}"
+
+    @property
+    def block_library(self) -> Path:
+        return self.folder / "blocks.so"
 
     def layer(self, name: Literal["base", "modules"]) -> tuple[Path, Hashed]:
         hashes = (self.folder / f"{name}.chunks").read_bytes()

@@ -73,16 +73,3 @@ class ExtentMap:
             replacement[0] = self._extents[first]._replace(end=replacement[0].end)
         self._extents[first:last] = replacement
         self._starts[first:last] = [piece.start for piece in replacement]
-
-    def cover(self, start: int, end: int) -> list[Extent]:
-        """Extents that tile the range exactly, with gaps as extents that have no source."""
-        first, last = self._overlapping(start, end)
-        tiles = []
-        for extent in self._extents[first:last]:
-            if extent.start > start:
-                tiles.append(Extent(start, extent.start, None, None))
-            tiles.append(extent.clipped(start, end))
-            start = extent.end
-        if start < end:
-            tiles.append(Extent(start, end, None, None))
-        return tiles

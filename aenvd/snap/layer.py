@@ -50,26 +50,42 @@ class LocalFile:
         os.close(self.fd)
 
 
-def lay_over(extents: ExtentMap, layer: File) -> int:
-    """Put a sealed layer's extents on top of `extents`. Returns the size of the device it describes."""
+@contextmanager
+def opening(layer: File) -> Iterator[None]:
     try:
+        yield
+    except (StorageError, OSError) as error:
+        cause = getattr(error, "strerror", error)
+        raise StorageError(f"layer {layer.name} cannot be opened: {cause}") from error
+
+
+def read_index(layer: File) -> tuple[lsmt.Trailer, bytes]:
+    with opening(layer):
         if layer.size < 2 * lsmt.HEADER_SIZE:
             raise StorageError("it is too short")
         trailer = lsmt.decode_trailer(layer.read(layer.size - lsmt.HEADER_SIZE, lsmt.HEADER_SIZE), layer.size)
         if trailer.index_entries > _MOST_EXTENTS:
             raise StorageError(f"it has more than {_MOST_EXTENTS} extents")
-        index = layer.read(trailer.index_position, trailer.index_entries * lsmt.ENTRY_SIZE)
+        return trailer, layer.read(trailer.index_position, trailer.index_entries * lsmt.ENTRY_SIZE)
+
+
+def lay_over(extents: ExtentMap, layer: File) -> int:
+    """Put a sealed layer's extents on top of `extents`. Returns the size of the device it describes."""
+    trailer, index = read_index(layer)
+    with opening(layer):
         for offset, length, position in lsmt.decode_index(index, trailer):
             extents.put(Extent(offset, offset + length, layer, position))
-    except StorageError as error:
-        raise StorageError(f"layer {layer.name} cannot be opened: {error}") from error
     return trailer.virtual_size
+
+
+def check_depth(depth: int) -> None:
+    if depth > lsmt.MAX_LAYERS:
+        raise StorageError(f"a stack of {depth} layers is past the format's limit of {lsmt.MAX_LAYERS}")
 
 
 def merge_indexes(layers: Sequence[File]) -> tuple[ExtentMap, int]:
     """One map for layers given lowest first, and the size of their device."""
-    if len(layers) > lsmt.MAX_LAYERS:
-        raise StorageError(f"a stack of {len(layers)} layers is past the format's limit of {lsmt.MAX_LAYERS}")
+    check_depth(len(layers))
     extents, size = ExtentMap(), 0
     for layer in layers:
         size = lay_over(extents, layer) or size
@@ -135,6 +151,15 @@ def layer_from_sparse_file(fd: int, target: Path) -> None:
         for start, end in data_ranges(fd):
             for offset in range(start, end, MIB):
                 writer.add(offset, os.pread(fd, min(MIB, end - offset), offset))
+
+
+def seal_in_place(path: Path, virtual_size: int, mappings: Iterable[tuple[int, int, int | None]]) -> None:
+    """Make a layer, with no copy, of a file whose data begins after room for a header."""
+    header, mapped = lsmt.encode_header(virtual_size, uuid.uuid4()), list(map(lsmt.Mapping._make, mappings))
+    end = max((at + length for _, length, at in mapped if at), default=lsmt.HEADER_SIZE)
+    with opened(path, os.O_WRONLY) as fd:
+        write_at(fd, header, 0)
+        write_at(fd, lsmt.encode_ending(mapped, end, header), end)
 
 
 def merge_layers(layers: Sequence[File], target: Path) -> None:

@@ -60,10 +60,14 @@ def encode_ending(mappings: Iterable[Mapping], data_end: int, header: bytes) -> 
             else:
                 entries.append(_ENTRY.pack(where, (position + done) // SECTOR))
     index = b"".join(entries)
+    padding = bytes(-(data_end + len(index)) % HEADER_SIZE)
+    return index + padding + encode_trailer(data_end, len(entries), header)
+
+
+def encode_trailer(index_position: int, index_entries: int, header: bytes) -> bytes:
     *_, virtual_size, identity, _, _, _ = _unpack(header, "header")
-    trailer = Trailer(data_end, len(entries), virtual_size)
-    block = _encode_block(_IS_DATA_FILE | _SEALED, trailer, uuid.UUID(identity[:36].decode()))
-    return index + bytes(-(data_end + len(index)) % HEADER_SIZE) + block
+    trailer = Trailer(index_position, index_entries, virtual_size)
+    return _encode_block(_IS_DATA_FILE | _SEALED, trailer, uuid.UUID(identity[:36].decode()))
 
 
 def _unpack(block: bytes, name: str) -> tuple[bytes, int, int, int, int, int, bytes, bytes, int, int]:

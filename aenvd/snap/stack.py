@@ -1,111 +1,139 @@
 """A stack of layers as one device. FUSE and ublk both export this class."""
 
-import errno
-import threading
-from collections.abc import Sequence
+import ctypes
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
-from aenvd.snap.layer import File, merge_indexes
-from aenvd.snap.lsmt import SECTOR
-from aenvd.snap.writable import WritableLayer
+from aenvd.errors import StorageError
+from aenvd.snap import lsmt
+from aenvd.snap.engine import Engine, Source
+from aenvd.snap.layer import File, check_depth, opening, read_index
+from aenvd.snap.writable import log_path, new_writable
+
+_LARGEST_DEVICE = 16 << 40
+_EXTENT_SIZE = 24
+
+
+class _Sealed(NamedTuple):
+    file: File
+    source: Source
+
+
+def _merge(engine: Engine, layers: Sequence[_Sealed], least_size: int) -> tuple[int, int]:
+    """The library's merged index, and the size of the device."""
+    check_depth(len(layers))
+    indexes = [read_index(layer.file) for layer in layers]
+    described = next((each.virtual_size for each, _ in reversed(indexes) if each.virtual_size), 0)
+    if (size := max(least_size, described)) > _LARGEST_DEVICE:
+        raise StorageError(f"a device of {size} bytes is past the limit of {_LARGEST_DEVICE}")
+    with ExitStack() as undo:
+        undo.callback(engine.c.layers_free, merged := engine.c.layers_new(size))
+        for layer, (trailer, index) in zip(layers, indexes, strict=True):
+            with opening(layer.file):
+                engine.c.layers_add(
+                    merged, layer.source, index, trailer.index_entries, trailer.index_position
+                )
+        undo.pop_all()
+    return merged, size
+
+
+@contextmanager
+def _lending(engine: Engine, files: Sequence[File]) -> Iterator[list[_Sealed]]:
+    """They stay lent unless the block fails."""
+    layers = [_Sealed(file, engine.lend(file)) for file in files]
+    try:
+        yield layers
+    except BaseException:
+        for layer in layers:
+            engine.take_back(layer.source)
+        raise
+
+
+def list_extents(engine: Engine, files: Sequence[File], most: int) -> bytes | None:
+    """Where the layers' content lies, as the library's `struct extent`s. None if there are over `most`."""
+    merged, _ = _merge(engine, [_Sealed(file, Source()) for file in files], 0)
+    try:
+        if (count := engine.c.layers_list(merged, None, 0)) > most:
+            return None
+        engine.c.layers_list(merged, table := ctypes.create_string_buffer(count * _EXTENT_SIZE), count)
+        return table.raw
+    finally:
+        engine.c.layers_free(merged)
 
 
 class Stack:
     """Sealed layers, lowest first, under an optional writable one. Safe to share between threads.
 
-    It owns the layers that it is given. The sealed layers' indexes are merged, so a read costs the same
-    at any depth.
+    Once it is made, it owns the layers that it was given.
     """
 
-    def __init__(self, layers: Sequence[File], writable: Path | None = None, size: int = 0) -> None:
+    def __init__(
+        self, engine: Engine, layers: Sequence[File], writable: Path | None = None, size: int = 0
+    ) -> None:
         """With a `size` larger than the layers describe, the rest reads as zeros."""
-        self._layers = list(layers)
-        self._sealed, described = merge_indexes(layers)
-        self.size = max(size, described)
-        self._top = WritableLayer(writable, self.size) if writable else None
-        self._lock = threading.Lock()
-        self._closed = False
+        self._engine, self._c = engine, engine.c
+        self._top: _Sealed | None = None
+        with _lending(engine, layers) as self._layers, ExitStack() as undo:
+            merged, self.size = _merge(engine, self._layers, size)
+            self.pointer: int = self._c.stack_new(merged)
+            weakref.finalize(self, self._c.stack_release, self.pointer).atexit = False
+            undo.callback(self._c.stack_close, self.pointer)
+            if writable:
+                with new_writable(writable, self.size) as file, _lending(engine, [file]) as [self._top]:
+                    self._c.stack_make_writable(
+                        self.pointer, self._top.source, os.fsencode(log_path(writable))
+                    )
+            undo.pop_all()
 
-    @property
-    def writable(self) -> bool:
-        return self._top is not None
+    def read_into(self, offset: int, address: int, length: int) -> None:
+        self._c.stack_read(self.pointer, offset, address, length)
 
-    def _check(self, offset: int, length: int) -> None:
-        if self._closed:
-            raise OSError(errno.ENODEV, "the stack is closed")
-        if offset < 0 or offset + length > self.size:
-            raise OSError(errno.EINVAL, "the range is outside the device")
-
-    def _top_for_changing(self, offset: int, length: int) -> WritableLayer:
-        self._check(offset, length)
-        if self._top is None:
-            raise OSError(errno.EROFS, "the stack is read-only")
-        if offset % SECTOR or length % SECTOR:
-            raise OSError(errno.EINVAL, "the range is not made of whole sectors")
-        return self._top
+    def write_from(self, offset: int, address: int, length: int) -> None:
+        self._c.stack_write(self.pointer, offset, address, length)
 
     def read(self, offset: int, length: int) -> bytes:
-        with self._lock:
-            self._check(offset, length)
-            if self._top is None:
-                tiles = self._sealed.cover(offset, offset + length)
-            else:
-                tiles = [
-                    piece
-                    for tile in self._top.extents.cover(offset, offset + length)
-                    for piece in ([tile] if tile.source else self._sealed.cover(tile.start, tile.end))
-                ]
-            near = [None if tile.source and tile.source.may_stall else tile.read() for tile in tiles]
-        # Outside the lock, so that a slow store holds up only the reads that need it.
-        return b"".join([data or tile.read() for data, tile in zip(near, tiles, strict=True)])
+        self._c.stack_read(self.pointer, offset, buffer := ctypes.create_string_buffer(length), length)
+        return buffer.raw
 
-    def write(self, offset: int, data: bytes | memoryview) -> None:
-        with self._lock:
-            self._top_for_changing(offset, len(data)).write(offset, data)
+    def write(self, offset: int, data: bytes) -> None:
+        self._c.stack_write(self.pointer, offset, data, len(data))
 
     def discard(self, offset: int, length: int) -> None:
-        with self._lock:
-            top = self._top_for_changing(offset, length)
-            if length:
-                top.discard(offset, length)
+        self._c.stack_discard(self.pointer, offset, length)
 
     def seal(self, next_writable: Path) -> bool:
         """Seal the writable layer and carry on in a new one. False, and no change, if it is empty."""
-        with self._lock:
-            sealing = self._top_for_changing(0, 0)
-            if not sealing.extents:
-                return False
-            following = WritableLayer(next_writable, self.size)
-            try:
-                sealing.seal()
-            except BaseException:
-                following.remove()
-                raise
-            for extent in sealing.extents:
-                self._sealed.put(extent)
-            self._layers.append(sealing.file)
-            self._top = following
-            return True
+        if not self._c.stack_has_changes(self.pointer):
+            return False
+        assert self._top
+        trailer = lsmt.encode_trailer(0, 0, self._top.file.read(0, lsmt.HEADER_SIZE))
+        with new_writable(next_writable, self.size) as file, _lending(self._engine, [file]) as [following]:
+            self._c.stack_seal(self.pointer, trailer, following.source, os.fsencode(log_path(next_writable)))
+        self._layers.append(self._top)
+        self._top = following
+        return True
 
     def replace(self, start: int, end: int, merged: File) -> None:
         """Swap the sealed layers from `start` to `end` for one with the same content.
 
         Reads and writes go on meanwhile. The caller must not seal at the same time.
         """
-        layers = [*self._layers[:start], merged, *self._layers[end:]]
-        sealed, _ = merge_indexes(layers)
-        with self._lock:
-            self._check(0, 0)
-            replaced = self._layers[start:end]
-            self._layers, self._sealed = layers, sealed
-        for layer in replaced:
-            layer.close()
+        with _lending(self._engine, [merged]) as middle:
+            layers = [*self._layers[:start], *middle, *self._layers[end:]]
+            self._c.stack_replace(self.pointer, _merge(self._engine, layers, self.size)[0])
+        replaced, self._layers = self._layers[start:end], layers
+        self._close(replaced)
+
+    def _close(self, layers: Sequence[_Sealed]) -> None:
+        for layer in layers:
+            self._engine.take_back(layer.source).close()
 
     def close(self) -> None:
         """An unsealed layer stays on disk, with its log."""
-        with self._lock:
-            self._closed = True
-            for layer in self._layers:
-                layer.close()
-            if self._top:
-                self._top.close()
+        self._c.stack_close(self.pointer)
+        layers, self._layers, self._top = [*self._layers, *filter(None, [self._top])], [], None
+        self._close(layers)

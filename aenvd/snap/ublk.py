@@ -10,7 +10,6 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from aenvd import linux
-from aenvd.errors import StorageError
 from aenvd.files import opened
 from aenvd.log import log
 from aenvd.snap.lsmt import SECTOR
@@ -145,21 +144,21 @@ class UblkServer:
                     live -= 1
                     continue
                 at = tag * _BUFFER_SIZE
-                result = self._perform(buffers, at, *_REQUEST.unpack_from(requests, tag * _REQUEST.size))
+                result = self._perform(base + at, *_REQUEST.unpack_from(requests, tag * _REQUEST.size))
                 ring.queue(fd, _COMMIT_AND_FETCH, _RESULT.pack(0, tag, result, base + at), tag)
 
-    def _perform(self, buffers: mmap.mmap, at: int, operation: int, sectors: int, first: int) -> int:
+    def _perform(self, buffer: int, operation: int, sectors: int, first: int) -> int:
         kind, offset, length = operation & 0xFF, first * SECTOR, sectors * SECTOR
         try:
             if kind == _READ:
-                buffers[at : at + length] = self._stack.read(offset, length)
+                self._stack.read_into(offset, buffer, length)
             elif kind == _WRITE:
-                self._stack.write(offset, buffers[at : at + length])
+                self._stack.write_from(offset, buffer, length)
             elif kind in (_DISCARD, _WRITE_ZEROES):
                 self._stack.discard(offset, length)
             elif kind != _FLUSH:
                 return -errno.EOPNOTSUPP
-        except (OSError, StorageError) as error:
+        except OSError as error:
             log.warning("disk request failed", device=self._device, error=str(error))
-            return -(getattr(error, "errno", None) or errno.EIO)
+            return -(error.errno or errno.EIO)
         return length

@@ -3,6 +3,7 @@
 It takes calls as lines of JSON on a socket, and exits when that closes.
 """
 
+import base64
 import json
 import os
 import signal
@@ -10,7 +11,7 @@ import socket
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,12 +22,12 @@ from aenvd.files import storage_errors
 from aenvd.log import configure_logs, log
 from aenvd.snap import ublk
 from aenvd.snap.blobs import CHUNK_SIZE
-from aenvd.snap.fuse import FuseServer
+from aenvd.snap.engine import Engine
 from aenvd.snap.layer import File, merge_layers, unpack_layers
 from aenvd.snap.manifest import Blob
 from aenvd.snap.remote import Reader
 from aenvd.snap.sources import BRIEF_PATIENCE, Location, Sources
-from aenvd.snap.stack import Stack
+from aenvd.snap.stack import Stack, list_extents
 
 Send = Callable[[dict[str, Any]], None]
 
@@ -40,8 +41,8 @@ class _Open(NamedTuple):
 class Worker:
     """Each public method is a call that the daemon can make. Layers come as Locations, in JSON's terms."""
 
-    def __init__(self, config: Config, fuse_fd: int, send: Send) -> None:
-        self._fuse, self._sources, self._send = FuseServer(fuse_fd), Sources(config), send
+    def __init__(self, config: Config, engine: Engine, send: Send) -> None:
+        self._engine, self._sources, self._send = engine, Sources(config), send
         self._stall_limit = config.image.cache.remote_blocks.stall_limit_secs
         self._open: dict[str, _Open] = {}
         self._devices: set[int] = set()
@@ -59,12 +60,13 @@ class Worker:
         """Export a stack through ublk `device`, or else as the FUSE file whose number is returned."""
         reader = Reader(BRIEF_PATIENCE)
         with ExitStack() as undo:
-            stack = Stack(self._open_files(layers, undo, reader), Path(writable) if writable else None, size)
+            files = self._open_files(layers, undo, reader)
+            stack = Stack(self._engine, files, Path(writable) if writable else None, size)
             undo.pop_all()
             undo.callback(stack.close)
             if device is None:
-                node = self._fuse.add(stack, owner)
-                undo.callback(self._fuse.remove, node)
+                node: int | None = self._engine.c.fuse_add(stack.pointer, owner)
+                undo.callback(self._engine.c.fuse_remove, node)
             else:
                 node = None
                 undo.callback(ublk.UblkServer(device, stack).stop)
@@ -110,8 +112,15 @@ class Worker:
     def peek(self, layers: list[Any], offset: int, length: int) -> tuple[int, str]:
         """The size of the stack's device, and a few of its bytes in hex."""
         with ExitStack() as undo:
-            stack = Stack(self._open_files(layers, undo))
+            stack = Stack(self._engine, self._open_files(layers, undo))
+            undo.pop_all()
+        with closing(stack):
             return stack.size, stack.read(offset, length).hex()
+
+    def extents(self, layers: list[Any], most: int) -> str | None:
+        with ExitStack() as undo:
+            table = list_extents(self._engine, self._open_files(layers, undo), most)
+        return None if table is None else base64.b64encode(table).decode()
 
     def _abandon(self) -> None:
         """If the daemon was killed, nobody else will delete its ublk devices until it is back."""
@@ -140,7 +149,7 @@ def main() -> None:
     # A signal meant for the whole service must not take the disks away while sandboxes are being paused.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    fuse_fd, control_fd = map(int, sys.argv[1:])
+    fuse_fd, control_fd = map(int, sys.argv[2:])
     # Not among the arguments, which every user of the host can read.
     config = formats.from_plain(Config, json.loads(os.environ.pop("AENVD_WORKER_CONFIG")))
     configure_logs(config.log.format, config.log.level)
@@ -150,7 +159,9 @@ def main() -> None:
         with sending, suppress(OSError):
             control.sendall(json.dumps(message).encode() + b"\n")
 
-    worker = Worker(config, fuse_fd, send)
+    engine = Engine(Path(sys.argv[1]))
+    engine.c.fuse_start(fuse_fd)
+    worker = Worker(config, engine, send)
     with suppress(OSError):
         for line in control.makefile("rb"):
             threading.Thread(target=_answer, args=(worker, json.loads(line), send), daemon=True).start()

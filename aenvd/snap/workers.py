@@ -43,8 +43,8 @@ class Fault:
 
 
 class WorkerProcess:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, library: Path) -> None:
+        self.folder, self._library = folder, library
         self.leases = 0
         self.stopped = trio.Event()
         self.retired = trio.Event()
@@ -100,7 +100,7 @@ class WorkerProcess:
                 linux.mount("aenvd", self.folder, "fuse", linux.MS_NOSUID | linux.MS_NODEV, settings)
                 fds = [fuse, self._theirs.fileno()]
                 process = await trio.lowlevel.open_process(
-                    [sys.executable, "-P", "-m", "aenvd.snap.worker", *map(str, fds)],
+                    [sys.executable, "-P", "-m", "aenvd.snap.worker", self._library, *map(str, fds)],
                     env={**os.environ, "AENVD_WORKER_CONFIG": formats.to_json(config)},
                     stdin=subprocess.DEVNULL,
                     stdout=subprocess.DEVNULL,
@@ -143,15 +143,15 @@ class WorkerProcess:
 class Workers:
     """Lends workers, each to a bounded number of users. One is kept ready; the rest go when idle."""
 
-    def __init__(self, nursery: trio.Nursery, folder: Path, config: Config) -> None:
-        self._nursery, self._folder, self._config = nursery, folder, config
+    def __init__(self, nursery: trio.Nursery, folder: Path, library: Path, config: Config) -> None:
+        self._nursery, self._folder, self._library, self._config = nursery, folder, library, config
         self._capacity = config.block.disks_per_worker
         self._numbers = itertools.count()
         self._workers: list[WorkerProcess] = []
         self._start_worker()
 
     def _start_worker(self) -> WorkerProcess:
-        worker = WorkerProcess(self._folder / f"worker-{next(self._numbers)}")
+        worker = WorkerProcess(self._folder / f"worker-{next(self._numbers)}", self._library)
         self._nursery.start_soon(worker.run, self._config)
         self._workers.append(worker)
         return worker
@@ -159,18 +159,22 @@ class Workers:
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[WorkerProcess]:
         self._workers = [worker for worker in self._workers if not worker.stopped.is_set()]
-        worker = (
-            next((each for each in self._workers if each.leases < self._capacity), None)
-            or self._start_worker()
-        )
+        worker = next((each for each in self._workers if each.leases < self._capacity), None)
+        worker = worker or self._start_worker()
         worker.leases += 1
+        if self._room() < self._capacity // 4:
+            self._start_worker()  # ahead of need, as it takes longer than a sandbox to start
         try:
             yield worker
         finally:
             worker.leases -= 1
-            if not worker.leases and worker in self._workers[1:]:
-                self._workers.remove(worker)
-                worker.retired.set()
+            for idle in [each for each in self._workers[1:] if not each.leases]:
+                if self._room() - self._capacity >= self._capacity // 2:
+                    self._workers.remove(idle)
+                    idle.retired.set()
+
+    def _room(self) -> int:
+        return sum(self._capacity - worker.leases for worker in self._workers)
 
     async def call(self, name: str, **arguments: object) -> Any:
         """For work that leaves nothing open. It is not abandoned halfway, as it writes files."""

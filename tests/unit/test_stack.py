@@ -6,18 +6,27 @@ import os
 import random
 import signal
 import time
+from functools import cache
 
 import pytest
 
 from aenvd.errors import StorageError
+from aenvd.sandbox.kit import Kit
 from aenvd.snap import lsmt
 from aenvd.snap.compaction import COMFORTABLE_DEPTH, merge_from
+from aenvd.snap.engine import Engine
 from aenvd.snap.layer import LocalFile, merge_layers, unpack_layers, writing_layer
 from aenvd.snap.stack import Stack
 from aenvd.snap.writable import log_path, recover
+from tests.support.prepare import DEPS
 
 SIZE = 1 << 20
 SECTOR = 512
+
+
+@cache
+def engine():
+    return Engine(Kit.find(DEPS).block_library)
 
 
 class Disk:
@@ -38,7 +47,7 @@ class Disk:
 
     def open(self):
         self.top = self.new_path()
-        self.stack = Stack(self.files(), self.top)
+        self.stack = Stack(engine(), self.files(), self.top)
 
     def write(self, offset, data):
         self.stack.write(offset, data)
@@ -110,7 +119,7 @@ def test_it_matches_a_byte_array_under_random_operations(disk, seed):
     for paths, content in saved:
         files, flat = [LocalFile(path) for path in paths], disk.new_path()
         unpack_layers(files, flat)
-        stack = Stack(files)
+        stack = Stack(engine(), files)
         assert stack.read(0, SIZE) == flat.read_bytes() == content
         stack.close()
         flat.unlink()
@@ -123,6 +132,18 @@ def test_extents_longer_than_an_index_entry_survive_a_seal(tmp_path):
     disk.discard(3 * SECTOR, 20 << 20)
     disk.reopen()
     assert disk.stack.read(0, 40 << 20) == disk.model
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_ranges_that_cross_the_spans_of_the_index(tmp_path, seed):
+    disk, rng = Disk(tmp_path, 13 << 20), random.Random(seed)
+    for _ in range(300):
+        offset, length = _span(rng)
+        offset += rng.randint(1, 3) * (4 << 20) - SIZE // 2
+        disk.write(offset, rng.randbytes(length)) if rng.random() < 0.7 else disk.discard(offset, length)
+        if rng.random() < 0.05:
+            rng.choice([disk.seal, disk.reopen])()
+    assert disk.stack.read(0, 13 << 20) == disk.model
 
 
 def test_sealing_copies_no_data(disk):
@@ -206,6 +227,7 @@ def test_a_bad_range_is_refused(disk, offset, length):
         (lambda content: content[:-1], "no overlaybd trailer"),
         (lambda content: content[:4096] + content[-4096:], "index lies outside"),
         (lambda content: content[:-4096] + content[:4096], "not sealed"),
+        (lambda content: content[:12296] + b"\xff\xff" + content[12298:], "points outside its data"),
     ],
 )
 def test_a_damaged_layer_is_named(disk, damage, cause):
@@ -213,7 +235,7 @@ def test_a_damaged_layer_is_named(disk, damage, cause):
     disk.seal()
     disk.sealed[-1].write_bytes(damage(disk.sealed[-1].read_bytes()))
     with pytest.raises(StorageError, match=f"layer {disk.sealed[-1].name} cannot be opened: .*{cause}"):
-        Stack(disk.files())
+        Stack(engine(), disk.files())
 
 
 def test_compaction_bounds_depth_and_spares_the_shared_layer():
