@@ -22,6 +22,8 @@ VcpuCount = Annotated[int, Between(1, 32)]
 MemoryMib = Annotated[int, Between(128, 262144)]
 DiskMib = Annotated[int, Between(64, 1 << 20)]
 Seconds = Annotated[int, Between(1, 100 * 365 * 86400)]
+PoolSize = Annotated[int, Between(0, 4096)]
+Percent = Annotated[float, Between(0, 100)]
 
 _VARIABLES = {
     "API_ADDR": "api_addr",
@@ -119,6 +121,55 @@ class OrchestratorConfig:
 class BlockConfig:
     device: Literal["auto", "ublk", "fuse"] = "auto"
     disks_per_worker: Annotated[int, Between(1, 1024)] = 32
+
+
+@frozen
+class SlotPoolConfig:
+    maintenance_enabled: bool = True
+
+
+@frozen
+class DevicePoolConfig:
+    enabled: bool = True
+
+
+@frozen
+class VmmPoolConfig:
+    enabled: bool = True
+    fill_concurrency: Annotated[int, Between(1, 256)] = 4
+
+
+@frozen
+class SandboxPoolConfig:
+    high_watermark: PoolSize = 32
+    per_template: PoolSize = 16
+
+
+@frozen
+class PoolConfig:
+    low_watermark: PoolSize = 2
+    high_watermark: PoolSize = 64
+    idle_secs: Seconds = 120
+    network: SlotPoolConfig = Factory(SlotPoolConfig)
+    block: DevicePoolConfig = Factory(DevicePoolConfig)
+    firecracker: VmmPoolConfig = Factory(VmmPoolConfig)
+    sandboxes: SandboxPoolConfig = Factory(SandboxPoolConfig)
+
+
+@frozen
+class MemoryConfig:
+    limit_mib: Annotated[int, Between(64, 1 << 30)] | None = None
+    balloon_below_percent: Percent = 20
+    refuse_below_percent: Percent = 10
+    pause_below_percent: Percent = 5
+
+
+@frozen
+class CgroupConfig:
+    enabled: bool = True
+    extra_cpus: Annotated[float, Between(0, 32)] = 0.5
+    extra_memory_mib: Annotated[int, Between(32, 65536)] = 256
+    extra_tasks: Annotated[int, Between(16, 65536)] = 128
 
 
 @frozen
@@ -257,6 +308,9 @@ class Settings:
     envd: EnvdConfig = Factory(EnvdConfig)
     orchestrator: OrchestratorConfig = Factory(OrchestratorConfig)
     block: BlockConfig = Factory(BlockConfig)
+    pool: PoolConfig = Factory(PoolConfig)
+    memory: MemoryConfig = Factory(MemoryConfig)
+    cgroup: CgroupConfig = Factory(CgroupConfig)
     network: NetworkConfig = Factory(NetworkConfig)
     snapshot: SnapshotConfig = Factory(SnapshotConfig)
     backend: BackendConfig = Factory(BackendConfig)

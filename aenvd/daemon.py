@@ -1,5 +1,6 @@
 """The root of the supervision tree. It starts from the top down, and stops from the bottom up."""
 
+import gc
 import os
 import resource
 import signal
@@ -17,8 +18,10 @@ from aenvd.errors import SetupError
 from aenvd.image.builder import Builder
 from aenvd.image.kit import set_up
 from aenvd.log import log
+from aenvd.proxy.relay import Proxy
 from aenvd.proxy.server import serve_http
 from aenvd.proxy.tls import Certificate, authority_path
+from aenvd.proxy.upstream import Upstreams
 from aenvd.sandbox.claim import Claim, claim_host
 from aenvd.sandbox.host import open_host
 from aenvd.sandbox.kit import Kit
@@ -55,7 +58,8 @@ async def _run(
     config: Config, claim: Claim, kit: Kit, listeners: Listeners, key: str, print_exports: bool
 ) -> None:
     trio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
-    app, url = App(key), _base_url(listeners[0][0])
+    upstreams = Upstreams()
+    app, url = App(key, Proxy(key, upstreams)), _base_url(listeners[0][0])
     ready, stop = trio.Event(), trio.Event()
 
     async def await_signal(signals: AsyncIterator[int], everything: trio.CancelScope) -> None:
@@ -67,11 +71,13 @@ async def _run(
     with trio.open_signal_receiver(*_stop_signals()) as signals:
         async with background() as tasks:
             tasks.start_soon(await_signal, signals, tasks.cancel_scope)
+            tasks.start_soon(upstreams.keep_closing_idle)
             for listener, certificate in listeners:
-                tasks.start_soon(serve_http, app, listener, certificate)
+                tasks.start_soon(serve_http, app.handle, listener, certificate)
             async with open_host(config, claim, kit) as host, open_node(host) as node:
                 async with background() as builds:
                     app.open(node, Builder(node, builds))
+                    gc.freeze()  # or each full collection would walk every record that was loaded
                     ready.set()
                     log.info("ready", url=url, version=__version__)
                     if print_exports:

@@ -3,6 +3,11 @@
 import ctypes
 import errno
 import os
+from array import array
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import chain
 from pathlib import Path
 
 CLONE_NEWNS = 0x00020000
@@ -12,10 +17,12 @@ MS_NODEV = 0x4
 MS_REC = 0x4000
 MS_SLAVE = 0x80000
 _MNT_DETACH = 0x2
-_PUNCH_HOLE_KEEPING_SIZE = 0x3
 _CAPABILITY_VERSION_3 = 0x20080522
 _CAP_SYS_ADMIN = 21
-_OPENAT2 = 437  # the same on x86-64 and arm64
+_CLONE_FS = 0x200
+_READ_ONLY_BIND = 0x1021 | MS_NOSUID | MS_NODEV  # with MS_REMOUNT
+_OPEN_TREE, _MOVE_MOUNT, _OPENAT2 = 428, 429, 437  # the same on x86-64 and arm64
+_CURRENT_FOLDER, _CLONE_TREE, _FROM_DESCRIPTOR = -100, 1, 4
 _RESOLVE_NO_MAGIC_LINKS, _RESOLVE_IN_ROOT = 0x02, 0x10
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -49,9 +56,39 @@ def unmount(target: Path) -> None:
     _checked(_libc.umount2(os.fsencode(target), _MNT_DETACH), f"unmount {target}")
 
 
-def punch_hole(fd: int, offset: int, length: int) -> None:
-    span = (ctypes.c_int64(offset), ctypes.c_int64(length))
-    _checked(_libc.fallocate(fd, _PUNCH_HOLE_KEEPING_SIZE, *span), "fallocate")
+def _bind_in(pid: int, binds: Sequence[tuple[Path, str, bool]]) -> None:
+    here, long = ctypes.c_long(_CURRENT_FOLDER), ctypes.c_long
+    with ExitStack() as undo:
+        trees = []
+        for source, _, _ in binds:
+            tree = _libc.syscall(
+                long(_OPEN_TREE), here, os.fsencode(source), long(_CLONE_TREE | os.O_CLOEXEC)
+            )
+            undo.callback(os.close, _checked(tree, f"bind {source}"))
+            trees.append(long(tree))
+        undo.callback(os.close, namespace := os.open(f"/proc/{pid}/ns/mnt", os.O_RDONLY))
+        unshare(_CLONE_FS)
+        setns(namespace, CLONE_NEWNS)
+        for tree, (_, target, read_only) in zip(trees, binds, strict=True):
+            moved = _libc.syscall(long(_MOVE_MOUNT), tree, b"", here, target.encode(), long(_FROM_DESCRIPTOR))
+            _checked(moved, f"bind {target}")
+            if read_only:
+                mount("", Path(target), flags=_READ_ONLY_BIND)
+
+
+def bind_in_namespace_of(pid: int, binds: Sequence[tuple[Path, str, bool]]) -> None:
+    """Each bind is a file of ours, its path there, and whether it is read-only."""
+    with ThreadPoolExecutor(1) as once:  # the thread does not come back
+        once.submit(_bind_in, pid, binds).result()
+
+
+def read_process(pid: int, ranges: Sequence[tuple[int, int]], buffer: bytearray) -> bool:
+    """Copy ranges of its memory, each an address and a length, end to end. False if some are not there."""
+    size, long = sum(length for _, length in ranges), ctypes.c_long
+    ours = (ctypes.c_uint64 * 2)(ctypes.addressof((ctypes.c_char * size).from_buffer(buffer)), size)
+    theirs = array("Q", chain.from_iterable(ranges))
+    address = ctypes.c_void_p(theirs.buffer_info()[0])
+    return bool(_libc.process_vm_readv(pid, ours, long(1), address, long(len(ranges)), long(0)) == size)
 
 
 def drop_admin_capability() -> None:

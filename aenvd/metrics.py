@@ -1,14 +1,55 @@
 """The node's counters, for Prometheus."""
 
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
 from prometheus_client import Counter, Gauge, Histogram
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60)
 
 SANDBOXES = Gauge("aenvd_sandboxes", "Sandboxes on this node", ["state"])
 CREATES = Counter("aenvd_creates", "Sandboxes that were asked for, forks included", ["outcome"])
+REFUSALS = Counter("aenvd_refusals", "Starts that admission control refused", ["resource"])
 STOPS = Counter("aenvd_stops", "Stops of sandboxes", ["cause"])
 BUILDS = Counter("aenvd_builds", "Template builds that have ended", ["status"])
+POOL_TAKES = Counter("aenvd_pool_takes", "Requests to a pool", ["pool", "outcome"])
+POOL_SPARES = Gauge("aenvd_pool_spares", "What a pool holds", ["pool"])
+MEMORY_AVAILABLE = Gauge("aenvd_memory_available_bytes", "Memory left, under the tightest limit")
+BALLOONED = Gauge("aenvd_ballooned_bytes", "Memory that the balloon controller has asked guests for")
 REQUEST_SECONDS = Histogram(
-    "aenvd_request_seconds",
-    "Requests to the control plane",
-    ["method", "route", "status"],
-    buckets=(0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10, 60),
+    "aenvd_request_seconds", "Requests to the control plane", ["method", "route", "status"], buckets=_SECONDS
 )
+PHASE_SECONDS = Histogram(
+    "aenvd_phase_seconds", "The phases of operations that succeeded", ["operation", "phase"], buckets=_SECONDS
+)
+
+_operation = ContextVar("operation", default="other")
+
+
+@contextmanager
+def phase(name: str) -> Iterator[None]:
+    began = time.perf_counter()
+    yield
+    PHASE_SECONDS.labels(_operation.get(), name).observe(time.perf_counter() - began)
+
+
+def name_operation(name: str) -> None:
+    """The rest of this task's phases belong to it."""
+    _operation.set(name)
+
+
+def current_operation() -> str:
+    return _operation.get()
+
+
+@contextmanager
+def operation(name: str) -> Iterator[None]:
+    """The phases in the block, and in the tasks that it starts, belong to it."""
+    token = _operation.set(name)
+    try:
+        with phase("total"):
+            yield
+    finally:
+        _operation.reset(token)

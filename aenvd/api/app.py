@@ -1,7 +1,6 @@
 """The front door: sends each request to the sandbox that it names, or else to the control plane."""
 
 import trio
-from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, Scope
 
 from aenvd.api import envd, traffic, volume_content
 from aenvd.api.archives import FILES_PATH, IMAGES_PATH
@@ -9,7 +8,8 @@ from aenvd.api.control import BODY_LIMIT, KEYLESS_PATHS, ControlPlane
 from aenvd.api.failures import failure_for
 from aenvd.errors import Unavailable
 from aenvd.image.builder import Builder
-from aenvd.proxy.exchange import Exchange, open_exchange
+from aenvd.proxy.exchange import Exchange
+from aenvd.proxy.relay import Proxy
 from aenvd.proxy.routing import find_route
 from aenvd.sandbox.node import Node
 
@@ -17,8 +17,8 @@ from aenvd.sandbox.node import Node
 class App:
     """It answers 503 until `open`, and again after `close`."""
 
-    def __init__(self, api_key: str) -> None:
-        self._api_key = api_key
+    def __init__(self, api_key: str, proxy: Proxy) -> None:
+        self._api_key, self._proxy = api_key, proxy
         self._control: ControlPlane | None = None
         self._closed = False
         self._operations = 0
@@ -33,15 +33,13 @@ class App:
         if self._operations:
             await self._idle.wait()
 
-    async def __call__(self, scope: Scope, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
-        assert scope["type"] == "http"
-        async with open_exchange(scope, receive, send) as exchange:
-            try:
-                await self._route(exchange)
-            except Exception as error:
-                failure = failure_for(error)
-                if not exchange.started:
-                    await exchange.reply(failure.status, failure.as_http(), failure.headers)
+    async def handle(self, exchange: Exchange) -> None:
+        try:
+            await self._route(exchange)
+        except Exception as error:
+            failure = failure_for(error)
+            if not exchange.started:
+                await exchange.reply(failure.status, failure.as_http(), failure.headers)
 
     def _ready(self) -> ControlPlane:
         if self._control is None or self._closed:
@@ -53,7 +51,7 @@ class App:
         # Routing comes first: a sandbox has a /health of its own, and may have any other path.
         if route := find_route(exchange) or envd.route_by_signature(exchange, control.node):
             with exchange.while_connected:
-                await traffic.serve(exchange, control.node, route, self._api_key.encode())
+                await traffic.serve(exchange, control.node, route, self._proxy)
         elif exchange.path.startswith(volume_content.PREFIX):
             with exchange.while_connected:
                 await volume_content.serve(exchange, control.node.host)

@@ -42,7 +42,7 @@ def route_by_signature(exchange: Exchange, node: Node) -> Route | None:
     if exchange.path != "/files" or "signature" not in (query := exchange.query):
         return None
     exchange.reply_headers |= _CORS
-    for record in node.records():
+    for record in node.registry.records():
         if _is_signed_with(exchange, query, record.access_token):
             return Route(record.id, PORT, b"/files")
     raise Unauthenticated("the signature is wrong, or its sandbox is gone")
@@ -85,11 +85,16 @@ async def serve(exchange: Exchange, sandbox: Sandbox, path: str) -> None:
         await exchange.reply(204, headers=_PREFLIGHT)
         return
     if path == "/health":  # asking whether it runs does not wake it
-        _ = sandbox.guest
+        _ = sandbox.record.shelved_until or sandbox.guest
         await exchange.reply(204)
         return
     _authenticate(exchange, path, sandbox.record.access_token)
-    await sandbox.wake()
+    with sandbox.use.request():
+        await sandbox.wake()
+        await _dispatch(exchange, sandbox, path)
+
+
+async def _dispatch(exchange: Exchange, sandbox: Sandbox, path: str) -> None:
     guest = sandbox.guest
     match exchange.method, path:
         case "POST", _ if path in METHODS:

@@ -8,7 +8,9 @@ from quart import request
 
 from aenvd.api.requests import node, timestamp
 from aenvd.errors import InvalidRequest
+from aenvd.sandbox.lifecycle import State
 from aenvd.sandbox.records import Record
+from aenvd.sandbox.registry import Position
 from aenvd.strict import shown
 
 POSITION_PREFIX = "sandbox "
@@ -37,10 +39,6 @@ def _time(text: str) -> datetime:
 
 def _filters() -> Iterator[Callable[[Record], bool]]:
     query = request.args
-    if states := {state for text in query.getlist("state") for state in text.split(",") if state}:
-        if unknown := states - {"running", "paused"}:
-            raise InvalidRequest(f"state must be running or paused, not {shown(min(unknown))}")
-        yield lambda record: record.state in states
     if query.get("metadata"):
         wanted = _metadata(query["metadata"])
         yield lambda record: wanted.items() <= record.options.metadata.items()
@@ -51,15 +49,32 @@ def _filters() -> Iterator[Callable[[Record], bool]]:
         yield lambda record: record.started_at >= earliest
 
 
-def matching_records(after: str = "") -> list[Record]:
+def _states() -> list[State]:
+    states = {state for text in request.args.getlist("state") for state in text.split(",") if state}
+    if unknown := states - {"running", "paused"}:
+        raise InvalidRequest(f"state must be running or paused, not {shown(min(unknown))}")
+    return [State(state) for state in states]
+
+
+def _parse_position(text: str) -> Position:
+    time, _, id = text.removeprefix(POSITION_PREFIX).partition(" ")
+    try:
+        return datetime.fromisoformat(time).astimezone(UTC), id
+    except (ValueError, OverflowError):
+        raise InvalidRequest("nextToken did not come from this list") from None
+
+
+def matching_records(after: str = "", *, running_only: bool = False) -> Iterator[Record]:
     """In the order that was asked for, from the first past position `after`."""
     order = request.args.get("order") or "desc"
     if order not in ("asc", "desc"):
         raise InvalidRequest(f"order must be asc or desc, not {shown(order)}")
-    filters = list(_filters())
-    if after:
-        filters.append(
-            lambda record: position(record) > after if order == "asc" else position(record) < after
-        )
-    found = (record for record in node().records() if all(passes(record) for passes in filters))
-    return sorted(found, key=lambda record: (record.started_at, record.id), reverse=order == "desc")
+    filters, states = list(_filters()), _states()
+    if running_only and State.RUNNING not in (states or State):
+        return iter(())
+    records = node().registry.records(
+        [State.RUNNING] if running_only else states,
+        _parse_position(after) if after else None,
+        newest_first=order == "desc",
+    )
+    return (record for record in records if all(passes(record) for passes in filters))

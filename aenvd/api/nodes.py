@@ -10,7 +10,7 @@ from quart import Blueprint, Response, jsonify
 from quart.typing import ResponseReturnValue
 
 from aenvd import __version__, metrics
-from aenvd.api.requests import node
+from aenvd.api.requests import no_content, node
 from aenvd.errors import NotFound
 from aenvd.files import MIB
 from aenvd.sandbox.host import host_cpu
@@ -22,7 +22,7 @@ routes = Blueprint("nodes", __name__)
 
 def _allocated(state: State) -> tuple[int, int, int]:
     """Sandboxes, vCPUs and bytes of memory."""
-    sizes = [record.snapshot for record in node().records() if record.state is state]
+    sizes = [record.snapshot for record in node().registry.records([state])]
     return (
         len(sizes),
         sum(each.vcpus or 0 for each in sizes),
@@ -45,7 +45,7 @@ def _shape() -> dict[str, object]:
         "machineInfo": {"cpuArchitecture": platform.machine(), "cpuModel": host_cpu()[0]},
         "sandboxCount": running[0],
         "sandboxPausedCount": paused[0],
-        "sandboxStartingCount": node().starting,
+        "sandboxStartingCount": node().capacity.starting,
         "createSuccesses": node().creates["started"],
         "createFails": node().creates["failed"],
         "metrics": {
@@ -76,10 +76,23 @@ async def describe(id: str) -> ResponseReturnValue:
     return _shape()
 
 
+@routes.get("/pools")
+async def list_pools() -> ResponseReturnValue:
+    return {pool.name: {"spares": len(pool), "target": pool.target} for pool in node().host.pools.members}
+
+
+@routes.delete("/pools")
+async def empty_pools() -> Response:
+    await node().host.pools.empty()
+    return no_content()
+
+
 @routes.get("/metrics")
 async def for_prometheus() -> Response:
     for state in (State.RUNNING, State.PAUSED):
-        metrics.SANDBOXES.labels(state).set(_allocated(state)[0])
+        metrics.SANDBOXES.labels(state).set(node().registry.count(state))
+    for pool in node().host.pools.members:
+        metrics.POOL_SPARES.labels(pool.name).set(len(pool))
     return Response(prometheus_client.generate_latest(), content_type=prometheus_client.CONTENT_TYPE_LATEST)
 
 

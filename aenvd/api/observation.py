@@ -38,7 +38,9 @@ def _metric(sandbox: Sandbox, sample: Sample) -> dict[str, object]:
 @routes.get("/sandboxes/<id>/metrics")
 async def history(id: str) -> Response:
     sandbox, start, end = await node().get(id), _number("start", 0), _number("end", _FAR_FUTURE)
-    if sandbox.is_running and not sandbox.journal.samples:
+    sandbox.journal.watch()
+    interval = node().host.config.observability.sandbox_metrics_interval_secs
+    if sandbox.is_running and (not sandbox.journal.samples or sandbox.journal.age > interval):
         await sandbox.journal.sample(sandbox.guest)
     return jsonify(
         [
@@ -54,7 +56,9 @@ async def latest() -> ResponseReturnValue:
     ids = [id for text in request.args.getlist("sandbox_ids") for id in text.split(",")]
     if len(ids) > PAGE_LIMIT:
         raise InvalidRequest(f"sandbox_ids must be at most {PAGE_LIMIT}, not {len(ids)}")
-    sampled = (each for each in map(node().find, ids) if each and each.journal.samples)
+    sampled = [each for each in map(node().find, ids) if each and each.journal.samples]
+    for each in sampled:
+        each.journal.watch()
     return {"sandboxes": {each.id: _metric(each, each.journal.samples[-1]) for each in sampled}}
 
 

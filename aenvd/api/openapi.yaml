@@ -55,6 +55,17 @@ paths:
       responses:
         "200": {description: The node, content: {application/json: {schema: {$ref: "#/components/schemas/Node"}}}}
         default: *error
+  /pools:
+    get:
+      summary: What each pool holds, and aims to hold
+      responses:
+        "200":
+          description: By the pool's name
+          content: {application/json: {schema: {additionalProperties: {required: [spares, target], properties: {spares: *count, target: *count}}}}}
+        default: *error
+    delete:
+      summary: Empty the pools, and forget the demand so far
+      responses: *done
 
   /v2/sandboxes:
     post: &create

@@ -1,5 +1,6 @@
 """The lifecycle routes, in both of E2B's generations."""
 
+from itertools import islice
 from typing import Any
 
 from quart import Blueprint, Response, jsonify, request
@@ -12,7 +13,6 @@ from aenvd.api.listing import POSITION_PREFIX, matching_records, position
 from aenvd.api.requests import body, no_content, node, page, page_size, page_start, parse_request
 from aenvd.errors import InvalidRequest
 from aenvd.proxy.exchange import parse_json
-from aenvd.sandbox.lifecycle import State
 from aenvd.sandbox.records import FOR_EVER
 from aenvd.sandbox.sandbox import Sandbox
 
@@ -21,13 +21,13 @@ routes = Blueprint("sandboxes", __name__)
 
 @routes.get("/sandboxes")
 async def list_running() -> Response:
-    return jsonify([shapes.listed(record) for record in matching_records() if record.state is State.RUNNING])
+    return jsonify([shapes.listed(record) for record in matching_records(running_only=True)])
 
 
 @routes.get("/v2/sandboxes")
 async def list_all() -> Response:
     size = page_size()
-    records = matching_records(page_start(POSITION_PREFIX))[: size + 1]
+    records = islice(matching_records(page_start(POSITION_PREFIX)), size + 1)
     return page([(position(record), shapes.listed(record)) for record in records], size)
 
 

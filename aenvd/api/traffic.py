@@ -6,14 +6,14 @@ from aenvd.api import envd
 from aenvd.api.failures import SANDBOX_NOT_FOUND
 from aenvd.errors import GuestGone
 from aenvd.proxy.exchange import Exchange
-from aenvd.proxy.relay import check_traffic_token, relay
+from aenvd.proxy.relay import Proxy, check_traffic_token
 from aenvd.proxy.routing import Route
 from aenvd.sandbox.node import Node
 
 _WAIT_AFTER_WAKING = 10
 
 
-async def serve(exchange: Exchange, node: Node, route: Route, api_key: bytes) -> None:
+async def serve(exchange: Exchange, node: Node, route: Route, proxy: Proxy) -> None:
     try:
         sandbox = node.find(route.sandbox_id)
         if sandbox is None:
@@ -22,9 +22,10 @@ async def serve(exchange: Exchange, node: Node, route: Route, api_key: bytes) ->
             await envd.serve(exchange, sandbox, unquote(route.path))
         else:
             check_traffic_token(exchange, sandbox.record)
-            # It may have been paused while its server was starting.
-            wait = _WAIT_AFTER_WAKING if await sandbox.wake() else 0
-            await relay(exchange, sandbox, route.port, route.path, api_key, wait)
+            with sandbox.use.request():
+                # It may have been paused while its server was starting.
+                wait = _WAIT_AFTER_WAKING if await sandbox.wake() else 0
+                await proxy.relay(exchange, sandbox, route.port, route.path, wait)
     except GuestGone:
         # A stream is cut instead. Clients then ask /health, and get this.
         if not exchange.started:

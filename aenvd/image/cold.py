@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from attrs import evolve, frozen
 
+from aenvd import metrics
 from aenvd.image.pull import keep_converted, pull
 from aenvd.image.recipe import with_startup
 from aenvd.sandbox.node import Node, Wish
@@ -29,7 +30,7 @@ async def cold_start(
     """The first drive is the root."""
     host = node.host
     node.check_room()
-    with host.store.holder() as holder:
+    with host.store.holder() as holder, metrics.operation("cold_start"):
         images: list[Snapshot] = []
         async with node.unless_draining():
             for drive in drives:

@@ -60,7 +60,7 @@ def _assemble(debian: Path, kit: Path) -> None:
     )
     run("gcc", "-O2", "-o", kit / "launcher", native / "launcher.c")
     run("gcc", "-O2", "-o", kit / "tsc_rate", native / "tsc_rate.c")
-    run("gcc", "-O2", "-shared", "-fPIC", "-o", kit / "shared_memory.so", native / "shared_memory.c")
+    run("gcc", "-O2", "-shared", "-fPIC", "-o", kit / "qemu_shim.so", native / "qemu_shim.c")
     (kit / "initrd").write_bytes(
         build_initrd({"init": kit / "agent"}, sorted((debian / "boot-modules").iterdir()))
     )

@@ -12,7 +12,8 @@ from aenvd.image.recipe import Copy, Env, Run, Step, User, Workdir, expand
 from aenvd.sandbox.furnishing import USUAL_USER, ensure_account, ensure_directory
 from aenvd.sandbox.guest import Guest, Session, in_shell
 from aenvd.sandbox.host import Host
-from aenvd.sandbox.instance import Instance, running_instance
+from aenvd.sandbox.instance import Instance
+from aenvd.sandbox.restore import Tenant, running_instance
 from aenvd.sandbox.startup import Report, run_command
 from aenvd.snap.catalog import Derived, derived_key
 from aenvd.snap.manifest import Snapshot
@@ -46,7 +47,7 @@ class Workbench:
     async def _running(self) -> Instance:
         if self._instance is None:
             quiet = evolve(self.disk, runs_init=False)
-            booting = running_instance(self._host, self._vmm, quiet, self._holder, "build")
+            booting = running_instance(self._host, self._vmm, quiet, self._holder, Tenant("build"))
             self._instance = await self._leases.enter_async_context(booting)
         self._instance.guest.defaults = self.disk.defaults
         return self._instance

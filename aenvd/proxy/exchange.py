@@ -1,6 +1,7 @@
-"""One HTTP request and its reply, on bare ASGI: with back-pressure both ways, which Quart lacks."""
+"""One HTTP request and its reply, with back-pressure both ways, which Quart lacks."""
 
 import json
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, cast
@@ -37,8 +38,10 @@ def whole_number(text: str, subject: str) -> int:
     return int(text)
 
 
-class Exchange:
-    def __init__(self, scope: HTTPScope, send: ASGISendCallable) -> None:
+class Exchange(ABC):
+    is_tunnel = False
+
+    def __init__(self, scope: HTTPScope) -> None:
         self.scope = scope
         self.method, self.path = scope["method"], scope["path"]
         self.headers = {name.decode("latin-1"): value.decode("latin-1") for name, value in scope["headers"]}
@@ -46,31 +49,22 @@ class Exchange:
         self.reply_headers: dict[str, str] = {}  # added to whatever the reply turns out to be
         # Cancelled when the client hangs up. Work that is safe to abandon runs inside it.
         self.while_connected = trio.CancelScope()
-        self._send = send
-        self._arrived, self._messages = trio.open_memory_channel[HTTPRequestEvent](0)
-        self._more_body = True
-        self._extensions = cast(dict[str, Any], scope["extensions"])
-        self._extensions[ON_CLOSE] = self.while_connected.cancel
-
-    @property
-    def is_tunnel(self) -> bool:
-        return TUNNEL in self._extensions
 
     @property
     def query(self) -> dict[str, str]:
         return dict(parse_qsl(self.scope["query_string"].decode(errors="replace"), errors="replace"))
 
+    @abstractmethod
     async def receive_some(self) -> bytes:
         """The next piece of the body, or nothing at its end."""
-        while self._more_body:
-            try:
-                message = await self._messages.receive()
-            except trio.EndOfChannel:
-                raise InvalidRequest("the client hung up before the end of its request") from None
-            self._more_body = message["more_body"]
-            if message["body"]:
-                return message["body"]
-        return b""
+
+    @property
+    @abstractmethod
+    def is_read(self) -> bool:
+        """Whether the body is known to have no more to it."""
+
+    @abstractmethod
+    async def _deliver(self, message: Any) -> None: ...
 
     async def body(self, limit: int) -> bytes:
         too_large = TooLarge(f"the request body is past the limit of {limit} bytes")
@@ -87,7 +81,7 @@ class Exchange:
         """Any ASGI message. It is dropped if the client has gone."""
         self.started = True
         if not self.while_connected.cancel_called:
-            await self._send(message)
+            await self._deliver(message)
 
     async def start_raw(self, status: int, headers: Headers) -> None:
         await self.send({"type": "http.response.start", "status": status, "headers": headers})
@@ -101,12 +95,21 @@ class Exchange:
     async def write(self, data: bytes) -> None:
         await self.send({"type": "http.response.body", "body": data, "more_body": True})
 
+    async def write_from(self, source: trio.abc.Stream, length: int) -> None:
+        """Exactly that many bytes, or else BrokenResourceError."""
+        while length:
+            if not (data := await source.receive_some(min(length, 1 << 18))):
+                raise trio.BrokenResourceError
+            length -= len(data)
+            await self.write(bytes(data))
+
     async def finish(self) -> None:
         """A reply that is started and never finished cuts the connection."""
         # Closing on a client that is still sending resets the connection, and it may never see the reply.
-        with trio.move_on_after(_LINGER_SECONDS), suppress(InvalidRequest):
-            while not self.is_tunnel and await self.receive_some():
-                pass
+        if not self.is_read and not self.is_tunnel:
+            with trio.move_on_after(_LINGER_SECONDS), suppress(InvalidRequest):
+                while await self.receive_some():
+                    pass
         await self.send({"type": "http.response.body", "body": b"", "more_body": False})
 
     async def reply(
@@ -118,6 +121,34 @@ class Exchange:
         await self.start(status, {**(described if content else {}), **(headers or {})})
         await self.write(content)
         await self.finish()
+
+
+class _AsgiExchange(Exchange):
+    def __init__(self, scope: HTTPScope, send: ASGISendCallable) -> None:
+        super().__init__(scope)
+        self._send = send
+        self._arrived, self._messages = trio.open_memory_channel[HTTPRequestEvent](0)
+        self._more_body = True
+        extensions = cast(dict[str, Any], scope["extensions"])
+        extensions[ON_CLOSE], self.is_tunnel = self.while_connected.cancel, TUNNEL in extensions
+
+    @property
+    def is_read(self) -> bool:
+        return not self._more_body
+
+    async def receive_some(self) -> bytes:
+        while self._more_body:
+            try:
+                message = await self._messages.receive()
+            except trio.EndOfChannel:
+                raise InvalidRequest("the client hung up before the end of its request") from None
+            self._more_body = message["more_body"]
+            if message["body"]:
+                return message["body"]
+        return b""
+
+    async def _deliver(self, message: Any) -> None:
+        await self._send(message)
 
     async def _listen(self, receive: ASGIReceiveCallable) -> None:
         # Hypercorn's queue is short, and its connection stalls unless that is emptied to the end.
@@ -131,7 +162,7 @@ class Exchange:
 async def open_exchange(
     scope: HTTPScope, receive: ASGIReceiveCallable, send: ASGISendCallable
 ) -> AsyncIterator[Exchange]:
-    exchange = Exchange(scope, send)
+    exchange = _AsgiExchange(scope, send)
     async with task_group() as tasks:
         tasks.start_soon(exchange._listen, receive)
         with exchange._messages:

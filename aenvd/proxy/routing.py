@@ -32,6 +32,10 @@ def _first(exchange: Exchange, names: tuple[str, ...]) -> str:
     return next(filter(None, map(exchange.headers.get, names)), "")
 
 
+def names_sandbox(exchange: Exchange) -> bool:
+    return bool(_first(exchange, ID_HEADERS) or _HOST.match(exchange.headers.get("host", "").lower()))
+
+
 def find_route(exchange: Exchange) -> Route | None:
     """None for a request to the node itself."""
     path = exchange.scope["raw_path"]

@@ -1,5 +1,6 @@
 """Hypercorn's connections under an accept loop of our own, so that one bad request ends only its own."""
 
+import select
 import socket
 from contextlib import suppress
 from types import ModuleType
@@ -12,12 +13,15 @@ from hypercorn.config import Config
 from hypercorn.protocol import h2, h11
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
-from hypercorn.typing import ASGIFramework, LifespanState
+from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, LifespanState
 
 from aenvd.log import log
+from aenvd.proxy.direct import HEAD_LIMIT, IDLE_SECONDS, Handler, HangUps, serve_directly
+from aenvd.proxy.exchange import open_exchange
 from aenvd.proxy.http2 import Http2, Outbox
 from aenvd.proxy.streams import Stream, Tunnel
 from aenvd.proxy.tls import Certificate
+from aenvd.sockets import Wire
 from aenvd.tasks import background
 
 
@@ -40,10 +44,10 @@ class _Connection(TCPServer):
 
 def _settings() -> Config:
     settings = Config()
-    settings.keep_alive_timeout = 620  # longer than clients pool a connection, so they close it first
+    settings.keep_alive_timeout = IDLE_SECONDS
     settings.keep_alive_max_requests = 1 << 62
     settings.max_app_queue_size = 2
-    settings.h11_max_incomplete_size = 64 << 10
+    settings.h11_max_incomplete_size = HEAD_LIMIT
     settings.include_server_header = False
     return settings
 
@@ -57,25 +61,38 @@ async def _close_when_cancelled(stream: trio.SocketStream) -> None:
 
 
 async def serve_http(
-    app: ASGIFramework, listener: socket.socket, certificate: Certificate | None = None
+    handler: Handler, listener: socket.socket, certificate: Certificate | None = None
 ) -> None:
     """Until cancelled, which drops every connection."""
-    _replace_classes()
-    wrapper, settings = ASGIWrapper(app), _settings()
+
+    async def application(scope: Any, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
+        async with open_exchange(scope, receive, send) as exchange:
+            await handler(exchange)
+
+    async def through_hypercorn(stream: trio.SocketStream, carrier: Any) -> None:
+        async with background() as tasks:
+            tasks.start_soon(_close_when_cancelled, stream)
+            await _Connection(wrapper, settings, WorkerContext(None), LifespanState({}), carrier).run()
 
     async def attend(stream: trio.SocketStream) -> None:
         try:
             with suppress(OSError):  # a peer that vanishes must not leave its streams attached for ever
                 stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            async with background() as tasks:
-                tasks.start_soon(_close_when_cancelled, stream)
-                carrier: Any = stream  # Hypercorn's annotation forgets plain streams
-                if certificate:
-                    carrier = trio.SSLStream(
-                        stream, certificate.context(), server_side=True, https_compatible=True
-                    )
-                await _Connection(wrapper, settings, WorkerContext(None), LifespanState({}), carrier).run()
+            if certificate:
+                context = certificate.context()
+                await through_hypercorn(
+                    stream, trio.SSLStream(stream, context, server_side=True, https_compatible=True)
+                )
+            elif await serve_directly(handler, wire := Wire(stream.socket), hang_ups):
+                await through_hypercorn(stream, wire)
         except Exception as error:
             log.warning("dropped a connection", error=repr(error))
 
-    await trio.serve_listeners(attend, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))])
+    _replace_classes()
+    wrapper, settings = ASGIWrapper(application), _settings()
+    with select.epoll() as poller:
+        async with background() as tasks:
+            tasks.start_soon((hang_ups := HangUps(poller)).watch)
+            await trio.serve_listeners(
+                attend, [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
+            )

@@ -12,6 +12,7 @@ from aenvd import linux
 from aenvd.config import Config
 from aenvd.errors import SetupError
 from aenvd.files import locked, write_atomically
+from aenvd.vm.cgroups import Cgroups, open_cgroups
 
 _NODES_PER_HOST = 256
 _NUMBERS = Path("/run/aenvd-nodes")
@@ -24,6 +25,7 @@ class Claim:
     runtime: Path  # a tmpfs that only this daemon and its children see
     staging: Path  # on disk, and empty
     flat_cache: Path  # likewise
+    cgroups: Cgroups
 
 
 def _take_number(held: ExitStack) -> int:
@@ -76,4 +78,5 @@ def claim_host(config: Config) -> Iterator[Claim]:
         _mount_runtime(runtime)
         staging = held.enter_context(_scratch(config.home / "staging"))
         flat_cache = held.enter_context(_scratch(config.path(config.snapshot.local_cache_path) / "flat"))
-        yield Claim(identity.read_text().strip(), number, runtime, staging, flat_cache)
+        cgroups = held.enter_context(open_cgroups(f"aenvd-{number}", enabled=config.cgroup.enabled))
+        yield Claim(identity.read_text().strip(), number, runtime, staging, flat_cache, cgroups)

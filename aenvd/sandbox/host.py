@@ -11,6 +11,8 @@ from attrs import frozen
 
 from aenvd.config import Config, split_address
 from aenvd.errors import SetupError
+from aenvd.pools import Pools
+from aenvd.sandbox.berths import Berths, part_bounds
 from aenvd.sandbox.claim import Claim
 from aenvd.sandbox.hooks import Hooks
 from aenvd.sandbox.kit import Kit
@@ -64,6 +66,8 @@ class Host:
     staging: Staging
     volumes: Volumes
     hooks: Hooks
+    pools: Pools
+    berths: Berths
 
 
 @asynccontextmanager
@@ -87,12 +91,18 @@ async def open_host(config: Config, claim: Claim, kit: Kit) -> AsyncIterator[Hos
         open_network(claim.number, egress.always_denied_cidrs, egress.allowed_cidrs, resolvers) as network,
         background() as services,
     ):
-        workers = Workers(services, claim.runtime, kit.block_library, config)
-        devices = Devices(store, workers, mark)
+        workers, pools = (
+            Workers(services, claim.runtime, kit.block_library, config),
+            Pools(config.pool.idle_secs),
+        )
+        devices = Devices(store, workers, mark, pools, part_bounds(config, config.pool.block.enabled))
         views = Views(store, devices, claim.flat_cache)
         await views.account()
-        volumes = Volumes(config.path(config.volume.store_path))
+        volumes, staging = Volumes(config.path(config.volume.store_path)), Staging(claim.staging)
+        berths = Berths(
+            config, claim.runtime, kit.folder / "launcher", network, staging, claim.cgroups, pools
+        )
         async with aclosing(views), aclosing(Hooks(config.custom_extension)) as hooks:
             yield Host(
-                config, claim, kit, store, devices, views, network, Staging(claim.staging), volumes, hooks
+                config, claim, kit, store, devices, views, network, staging, volumes, hooks, pools, berths
             )

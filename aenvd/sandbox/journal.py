@@ -1,5 +1,6 @@
 """A sandbox's recent events and samples of its use. They are in memory, and go with the daemon."""
 
+import math
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,6 +17,7 @@ EVENTS_KEPT, SAMPLES_KEPT = 500, 720
 
 _SAMPLE_SECONDS = 10
 _FIRST_INTERVAL = 0.1
+_WATCHED_SECONDS = 120
 
 
 @frozen
@@ -48,13 +50,28 @@ class Journal:
         self.samples: deque[Sample] = deque(maxlen=SAMPLES_KEPT)
         self.sampling = trio.Lock()
         self._ticks: tuple[int, int] | None = None
+        self._sampled_at = self._watched_at = -math.inf
+
+    @property
+    def age(self) -> float:
+        """Of the last attempt at a sample."""
+        return trio.current_time() - self._sampled_at
+
+    @property
+    def is_watched(self) -> bool:
+        return trio.current_time() - self._watched_at < _WATCHED_SECONDS
+
+    def watch(self) -> None:
+        """Someone has asked for its samples."""
+        self._watched_at = trio.current_time()
 
     def note(self, message: str, **fields: object) -> None:
         self.events.append(Event(message, {name: str(value)[:200] for name, value in fields.items()}))
 
-    async def sample(self, guest: Guest) -> None:
+    async def sample(self, guest: Guest) -> Sample | None:
         """A guest that is silent, or that reports nonsense, leaves a gap."""
         async with self.sampling:
+            self._sampled_at = trio.current_time()
             with trio.move_on_after(_SAMPLE_SECONDS), suppress(AenvError, ValueError, LookupError):
                 if self._ticks is None:
                     self._ticks = _cpu_ticks(*await guest.files.read_small(["/proc/stat"]))
@@ -70,3 +87,5 @@ class Journal:
                 self.samples.append(
                     Sample(round(100 * min(max(busy, 0), 1), 2), *used, disk_total, disk_total - disk_free)
                 )
+                return self.samples[-1]
+        return None

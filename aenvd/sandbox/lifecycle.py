@@ -27,6 +27,7 @@ class Cause(StrEnum):
     EXPIRED = auto()
     RETENTION = auto()
     SHUTDOWN = auto()
+    MEMORY_PRESSURE = auto()
     GUEST_PANIC = auto()
     GUEST_SHUTDOWN = auto()
     HOST_OOM = auto()
@@ -35,6 +36,9 @@ class Cause(StrEnum):
     NODE_LOST = auto()
     POWER_LOSS = auto()
 
+
+# These first resume a sandbox that the node paused for lack of memory.
+NEED_IT_RUNNING = (Action.CAPTURE, Action.ADJUST)
 
 # Whatever is not here is allowed.
 _REFUSALS: dict[tuple[State, Action], tuple[type[AenvError], str]] = {

@@ -2,8 +2,8 @@
 
 import secrets
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager, closing, nullcontext
 from weakref import WeakValueDictionary
 
 import trio
@@ -12,23 +12,25 @@ from attrs import Factory, evolve, frozen
 from aenvd import metrics
 from aenvd.errors import AenvError, Conflict, InvalidRequest, NotFound, Unavailable
 from aenvd.log import log
+from aenvd.sandbox.capacity import Capacity
 from aenvd.sandbox.host import Host
-from aenvd.sandbox.lifecycle import State
 from aenvd.sandbox.rebooting import disks_alone
 from aenvd.sandbox.records import Options, Record, Records, Stop
+from aenvd.sandbox.registry import Registry
 from aenvd.sandbox.sandbox import Sandbox, Surroundings
+from aenvd.sandbox.spares import Model, Vacant, spare_sandboxes
+from aenvd.sandbox.steward import Steward
 from aenvd.sandbox.templates import BASE, find_template, hold_template, install_base
 from aenvd.sandbox.variants import restorable
 from aenvd.sandbox.vmm_choice import choose_vmm
 from aenvd.snap.catalog import DEFAULT_TAG, Template, random_id, split_reference
-from aenvd.snap.manifest import Snapshot
+from aenvd.snap.manifest import Snapshot, now
 from aenvd.strict import shown
 from aenvd.tasks import background, in_thread, task_group
 from aenvd.vm.machine import Vmm
 
 _COLLECTION_INTERVAL = 1800
-_TIDYING_INTERVAL, _RETENTION_INTERVAL = 600, 1
-_SAMPLES_A_SECOND = 50
+_TIDYING_INTERVAL, _LOOKING_INTERVAL = 600, 1
 _PAUSES_AT_ONCE = 32
 
 
@@ -65,12 +67,14 @@ class Node:
     ) -> None:
         self.host, self.vmm = host, vmm
         self._records, self._chores = records, chores
-        self._sandboxes: dict[str, Sandbox] = {}
+        self.registry: Registry[Sandbox] = Registry()
+        self.capacity = Capacity(host)
+        self._spares = spare_sandboxes(host, vmm, supervisors)
         self._draining = trio.Event()
         self._requests: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
         self.creates: Counter[str] = Counter()
         self._around = Surroundings(
-            host, vmm, records, supervisors, self.later, self._sandboxes, self._draining
+            host, vmm, records, supervisors, self.later, self.registry, self.capacity, self._draining
         )
 
     def later(self, chore: Callable[[], Awaitable[None]]) -> None:
@@ -81,12 +85,8 @@ class Node:
     def draining(self) -> bool:
         return self._draining.is_set()
 
-    def records(self) -> Iterable[Record]:
-        return (each.record for each in self._sandboxes.values() if each.record.state is not State.GONE)
-
     def find(self, sandbox_id: str) -> Sandbox | None:
-        sandbox = self._sandboxes.get(sandbox_id)
-        return sandbox if sandbox and sandbox.record.state is not State.GONE else None
+        return self.registry.find(sandbox_id)
 
     async def get(self, sandbox_id: str) -> Sandbox:
         if sandbox := self.find(sandbox_id):
@@ -103,10 +103,16 @@ class Node:
         latest = (await self.get(sandbox_id)).record.last_stop
         return [latest] if latest else []
 
-    async def _start(self, id: str, origin: Snapshot, options: Options, timeout: float) -> Sandbox:
-        sandbox = Sandbox(self._around, Record(id, secrets.token_hex(32), options, origin))
+    async def _start(
+        self, id: str, origin: Snapshot, options: Options, timeout: float, vacant: Vacant | None = None
+    ) -> Sandbox:
+        sandbox = Sandbox(
+            self._around,
+            Record(id, secrets.token_hex(32), options, origin),
+            vacant.holder if vacant else None,
+        )
         try:
-            await sandbox.start(timeout)
+            await sandbox.start(timeout, vacant)
         except AenvError:
             self._count_create("failed")
             raise
@@ -120,10 +126,6 @@ class Node:
 
     def check_room(self) -> None:
         self._around.check_room()
-
-    @property
-    def starting(self) -> int:
-        return sum(not ((each := self.find(id)) and each.is_running) for id in self._around.admitted)
 
     async def once(
         self, key: str, content: str, id: str, create: Callable[[], Awaitable[Sandbox]]
@@ -152,22 +154,31 @@ class Node:
     async def create(self, reference: str, wish: Wish, *, reboot: bool = False) -> Sandbox:
         """With `reboot`, a snapshot's disk is booted and its memory left unused."""
         self.check_room()
-        with self.host.store.holder() as holder:
-            template, snapshot = await hold_template(self.host.store, reference, holder)
-            if reboot and snapshot.memory:
-                origin = await disks_alone(snapshot, self.host, self.vmm, holder)
-                origin = evolve(
-                    origin, vcpus=wish.vcpus or origin.vcpus, memory_mib=wish.memory_mib or origin.memory_mib
-                )
-            else:
-                async with self.unless_draining():
-                    origin = await restorable(
-                        self.host, self.vmm, snapshot, holder, wish.vcpus, wish.memory_mib
+        with self.host.store.holder() as holder, metrics.operation("create"):
+            with metrics.phase("template"):
+                template, snapshot = await hold_template(self.host.store, reference, holder)
+                if reboot and snapshot.memory:
+                    origin = await disks_alone(snapshot, self.host, self.vmm, holder)
+                    origin = evolve(
+                        origin,
+                        vcpus=wish.vcpus or origin.vcpus,
+                        memory_mib=wish.memory_mib or origin.memory_mib,
                     )
-            return await self.start(origin, wish, template.id, template.name)
+                else:
+                    async with self.unless_draining():
+                        origin = await restorable(
+                            self.host, self.vmm, snapshot, holder, wish.vcpus, wish.memory_mib
+                        )
+            return await self.start(origin, wish, template.id, template.name, pooled=bool(origin.memory))
 
     async def start(
-        self, origin: Snapshot, wish: Wish, template_id: str, template_name: str | None
+        self,
+        origin: Snapshot,
+        wish: Wish,
+        template_id: str,
+        template_name: str | None,
+        *,
+        pooled: bool = False,
     ) -> Sandbox:
         """The caller must hold the origin's blobs until this returns."""
         defaults = evolve(origin.defaults, environment={**origin.defaults.environment, **wish.environment})
@@ -175,7 +186,13 @@ class Node:
         options = evolve(
             wish.options, template_id=template_id, template_name=template_name, extension=extension
         )
-        return await self._start(wish.id, evolve(origin, defaults=defaults), options, wish.timeout)
+        self.check_room()
+        spare = self._spares.take(Model(origin.id, template_id, origin)) if pooled else None
+        async with spare.undo if spare else nullcontext():
+            vacant = spare.item if spare else None
+            return await self._start(
+                wish.id, evolve(origin, defaults=defaults), options, wish.timeout, vacant
+            )
 
     async def fork(self, parent: Sandbox, count: int, timeout: float) -> list[Sandbox | AenvError]:
         """One capture, and `count` restores at once. Each child may fail alone."""
@@ -187,7 +204,7 @@ class Node:
             except AenvError as error:
                 children.append(error)
 
-        with self.host.store.holder() as holder:
+        with self.host.store.holder() as holder, metrics.operation("fork"):
             origin = await parent.capture(holder)
             async with task_group() as starts:
                 for _ in range(count):
@@ -202,9 +219,14 @@ class Node:
         name, tag = split_reference(reference) if reference else (None, DEFAULT_TAG)
         if name and (taken := await in_thread(store.catalog.find, name)) and taken.name != name:
             raise Conflict(f"the name {name!r} is the ID of another template; choose another")
-        with store.holder() as holder:
-            published = await store.publish(await sandbox.capture(holder, memory=memory), holder)
-            return await in_thread(store.catalog.commit, published, "snapshot", name, (tag,), sandbox.id), tag
+        with store.holder() as holder, metrics.operation("snapshot"):
+            captured = await sandbox.capture(holder, memory=memory)
+            with metrics.phase("publish"):
+                published = await store.publish(captured, holder)
+            with metrics.phase("commit"):
+                return await in_thread(
+                    store.catalog.commit, published, "snapshot", name, (tag,), sandbox.id
+                ), tag
 
     async def delete_template(self, reference: str) -> Template | None:
         """Returns it, unless only one of its tags has gone. Sandboxes made from it are unaffected."""
@@ -219,6 +241,7 @@ class Node:
             await in_thread(store.catalog.remove_tags, template.id, [tag])
         else:
             await in_thread(store.catalog.delete, template)
+        await self._spares.forget(lambda model: model.template_id == template.id)
         await store.free_space()
         return None if only_a_tag else template
 
@@ -228,28 +251,12 @@ class Node:
             await sandbox.recover()
         await self.host.store.reconcile()
 
-    async def _enforce_retention(self) -> None:
-        for sandbox in [each for each in self._sandboxes.values() if each.past_retention]:
-            await sandbox.enforce_retention()
+    async def _attend_to_the_due(self) -> None:
+        for sandbox in self.registry.due(now()):
+            await sandbox.attend_when_due()
 
     async def _forget_old_records(self) -> None:
         await in_thread(self._records.forget_old)
-
-    async def _keep_sampling(self) -> None:
-        """Spread out in time. With very many sandboxes each is sampled less often."""
-        interval = self.host.config.observability.sandbox_metrics_interval_secs
-
-        async def sample(sandbox: Sandbox) -> None:
-            if sandbox.is_running and not sandbox.journal.sampling.locked():
-                await sandbox.journal.sample(sandbox.guest)
-
-        async with task_group() as samples:
-            while True:
-                running = [each for each in self._sandboxes.values() if each.is_running]
-                await trio.sleep(0 if running else interval)
-                for sandbox in running:
-                    await trio.sleep(max(interval / len(running), 1 / _SAMPLES_A_SECOND))
-                    samples.start_soon(sample, sandbox)
 
     def begin_draining(self) -> None:
         """Start nothing more, and end the work that could take long."""
@@ -276,7 +283,7 @@ class Node:
                 await _logging_failure(sandbox.shut_down)
 
         async with task_group() as pauses:
-            for sandbox in list(self._sandboxes.values()):
+            for sandbox in filter(None, map(self.find, list(self.capacity.admitted))):
                 pauses.start_soon(shut_down, sandbox)
 
 
@@ -294,10 +301,13 @@ async def open_node(host: Host) -> AsyncIterator[Node]:
             await node._recover()
             supervisors.start_soon(store.keep_sweeping)
             supervisors.start_soon(store.keep_collecting, _COLLECTION_INTERVAL)
-            supervisors.start_soon(_every, _RETENTION_INTERVAL, node._enforce_retention)
             supervisors.start_soon(_every, _TIDYING_INTERVAL, node._forget_old_records)
-            supervisors.start_soon(node._keep_sampling)
+            steward = Steward(host, node.capacity, node.registry.running)
+            supervisors.start_soon(steward.keep_sampling)
+            for look in (node._attend_to_the_due, steward.watch_memory, steward.tend_balloons):
+                supervisors.start_soon(_every, _LOOKING_INTERVAL, look)
             holder.keep_only(
                 [*(await restorable(host, vmm, base, holder)).blobs(), host.kit.contents.modules]
             )
-            yield node
+            async with host.pools.stocked(host.config.pool.firecracker.fill_concurrency):
+                yield node

@@ -4,7 +4,7 @@ from attrs import evolve
 
 from aenvd.errors import Conflict
 from aenvd.sandbox.host import Host, compatibility
-from aenvd.sandbox.instance import running_instance
+from aenvd.sandbox.restore import Tenant, running_instance
 from aenvd.snap.manifest import Snapshot
 from aenvd.snap.store import Holder
 from aenvd.vm.machine import Vmm
@@ -23,5 +23,5 @@ async def disks_alone(snapshot: Snapshot, host: Host, vmm: Vmm, holder: Holder) 
     """Recent writes may be in the memory only, so if that can run, a throwaway copy writes them out."""
     if not snapshot.memory or snapshot.memory.compatibility.obstacle(compatibility(vmm)):
         return evolve(snapshot, memory=None)
-    async with running_instance(host, vmm, snapshot, holder, "throwaway", offline=True) as instance:
+    async with running_instance(host, vmm, snapshot, holder, Tenant("throwaway", offline=True)) as instance:
         return await instance.capture_disks(holder)

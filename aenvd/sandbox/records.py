@@ -88,6 +88,13 @@ class Record:
     delete_at: datetime | None = None
     last_stop: Stop | None = None
     traffic_token: str = Factory(lambda: secrets.token_hex(32))
+    # The node paused it for lack of memory. Any use resumes it, until this end of its lifetime.
+    shelved_until: datetime | None = None
+
+    @property
+    def due_at(self) -> datetime | None:
+        """When something must next be done with a paused sandbox."""
+        return (self.shelved_until or self.delete_at) if self.state is State.PAUSED else None
 
 
 class Records:

@@ -1,17 +1,15 @@
 """One sandbox, across its instances. Its operations take turns, and each leaves a legal state."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from datetime import datetime, timedelta
-from itertools import starmap
 
 import trio
-from attrs import Factory, evolve, frozen
+from attrs import evolve, frozen
 
 from aenvd import linux, metrics
 from aenvd.errors import (
     AenvError,
-    AtCapacity,
     Conflict,
     GuestError,
     GuestGone,
@@ -20,21 +18,25 @@ from aenvd.errors import (
     Unavailable,
 )
 from aenvd.log import log
+from aenvd.sandbox.capacity import Capacity
 from aenvd.sandbox.guest import Guest
 from aenvd.sandbox.hooks import Params
 from aenvd.sandbox.host import Host
-from aenvd.sandbox.instance import running_instance
 from aenvd.sandbox.journal import Journal
-from aenvd.sandbox.lifecycle import Action, Cause, State, check
+from aenvd.sandbox.lifecycle import NEED_IT_RUNNING, Action, Cause, State, check
+from aenvd.sandbox.merging import Replace, is_worth_merging, merge, must_merge
 from aenvd.sandbox.rebooting import check_memory_can_run, disks_alone
 from aenvd.sandbox.records import Options, Record, Records, Stop
+from aenvd.sandbox.registry import Registry
+from aenvd.sandbox.restore import Tenant, running_instance
+from aenvd.sandbox.spares import Vacant
 from aenvd.sandbox.startup import start_up
 from aenvd.sandbox.supervisor import Supervisor
-from aenvd.snap.compaction import URGENT_DEPTH, merge_from
+from aenvd.sandbox.use import Use
 from aenvd.snap.devices import recover_layers
 from aenvd.snap.manifest import Blob, Layers, Snapshot, now
 from aenvd.snap.store import Holder
-from aenvd.tasks import in_thread
+from aenvd.tasks import despite_cancellation, in_thread
 from aenvd.vm.machine import Vmm
 from aenvd.vm.policy import Policy
 
@@ -50,20 +52,15 @@ class Surroundings:
     supervisors: trio.Nursery
     # Runs a chore in the background, and logs its failure.
     later: Callable[[Callable[[], Awaitable[None]]], None]
-    # The sandboxes that exist. Each adds and removes itself.
-    registry: dict[str, "Sandbox"]
+    registry: Registry["Sandbox"]
+    capacity: Capacity
     draining: trio.Event
-    # The IDs of those that are running or starting.
-    admitted: set[str] = Factory(set)
 
-    def check_room(self) -> None:
+    def check_room(self, *, already_promised: bool = False) -> None:
         if self.draining.is_set():
             raise Unavailable("the node is shutting down")
-        if len(self.admitted) >= (most := self.host.config.orchestrator.max_running_sandboxes):
-            # Harnesses match on E2B's words.
-            raise AtCapacity(
-                f"you have reached the maximum number of concurrent E2B sandboxes ({most}) on this node"
-            )
+        if not already_promised:
+            self.capacity.check()
 
 
 def _deletion_time(paused_at: datetime, retention: int | None) -> datetime | None:
@@ -71,14 +68,20 @@ def _deletion_time(paused_at: datetime, retention: int | None) -> datetime | Non
 
 
 class Sandbox:
-    def __init__(self, surroundings: Surroundings, record: Record) -> None:
-        self.record, self.journal = record, Journal()
+    def __init__(self, surroundings: Surroundings, record: Record, holder: Holder | None = None) -> None:
+        self.journal, self.use = Journal(), Use()
         self._around, self._host = surroundings, surroundings.host
-        self._holder = self._host.store.holder()
+        self._adopt(record)
+        self._holder = holder or self._host.store.holder()
         self._holder.add(record.snapshot.blobs())
         self._lock = trio.Lock()
         self._supervisor: Supervisor | None = None
-        self._compacting = False
+        self._leaving: Supervisor | None = None  # the last instance's, until it has gone
+        self._compacting = self._shelving = False
+
+    def _adopt(self, record: Record) -> None:
+        self.record = record
+        self._around.registry.note(self, record)
 
     @property
     def id(self) -> str:
@@ -101,57 +104,87 @@ class Sandbox:
 
     @asynccontextmanager
     async def _turn(self, action: Action | None = None) -> AsyncIterator[None]:
-        async with self._lock:
-            # An instance that has died is dealt with first, whoever gets here first.
-            if self._supervisor and not self._supervisor.alive:
-                await self._supervisor.finished.wait()
-                failure = self._supervisor.failure
-                await self._end_instance()
-                await self._salvage(*(failure or (Cause.VMM_CRASH, "")))
-            if action:
-                check(self.id, self.record.state, action)
-            yield
+        """A user's call names its action."""
+        with self.use.request() if action else nullcontext():
+            async with self._lock:
+                # An instance that has died is dealt with first, whoever gets here first.
+                if self._supervisor and not self._supervisor.alive:
+                    await self._supervisor.finished.wait()
+                    failure = self._supervisor.failure
+                    await self._end_instance()
+                    await self._salvage(*(failure or (Cause.VMM_CRASH, "")))
+                if self.record.shelved_until and action in NEED_IT_RUNNING:
+                    await self._unshelve()
+                if action and not (self.record.shelved_until and action is Action.PAUSE):
+                    check(self.id, self.record.state, action)
+                yield
 
     async def _save(self, record: Record, stop: Stop | None = None, *, durable: bool = False) -> None:
         record = evolve(record, last_stop=stop) if stop else record
-        await in_thread(self._around.records.save, record, stop)
-        self.record = record
-        if stop:
-            metrics.STOPS.labels(stop.cause).inc()
-            self.journal.note("Sandbox stopped", cause=stop.cause, detail=stop.detail)
-            log.info(
-                "sandbox stopped", sandbox=self.id, cause=stop.cause, state=stop.outcome, detail=stop.detail
-            )
-        if durable:
-            await in_thread(self._around.records.flush)
+        with metrics.phase("record"):
+            await in_thread(self._around.records.save, record, stop)
+            self._adopt(record)
+            if stop:
+                metrics.STOPS.labels(stop.cause).inc()
+                self.journal.note("Sandbox stopped", cause=stop.cause, detail=stop.detail)
+                log.info(
+                    "sandbox stopped",
+                    sandbox=self.id,
+                    cause=stop.cause,
+                    state=stop.outcome,
+                    detail=stop.detail,
+                )
+            if durable:
+                await in_thread(self._around.records.flush)
+
+    def _dismiss_instance(self) -> None:
+        """It goes in the background."""
+        self._around.capacity.release(self.id)
+        if self._supervisor:
+            self._leaving, self._supervisor = self._supervisor, None
+            self._leaving.begin_stopping()
 
     async def _end_instance(self) -> None:
-        supervisor, self._supervisor = self._supervisor, None
-        self._around.admitted.discard(self.id)
-        if supervisor:
-            await supervisor.stop()
+        self._dismiss_instance()
+        if self._leaving:
+            await self._leaving.finished.wait()
+            self._leaving = None
 
-    async def _run(self, origin: Snapshot, timeout: float) -> None:
+    def _launch(self, origin: Snapshot, vacant: Vacant | None = None) -> Supervisor:
+        around, tenant = self._around, Tenant(self.id, self.record.options, origin.defaults)
+        if vacant:
+            vacant.vacancy.let(tenant)
+        supervisor = (
+            vacant.supervisor
+            if vacant
+            else Supervisor(
+                around.supervisors, running_instance(self._host, around.vmm, origin, self._holder, tenant)
+            )
+        )
+        supervisor.on_expiry = lambda: around.later(self._expire)
+        supervisor.on_failure = lambda: around.later(self._notice_failure)
+        return supervisor
+
+    async def _run(self, origin: Snapshot, timeout: float, vacant: Vacant | None = None) -> None:
         """On failure the sandbox is as it was: the record changes only once the guest has answered."""
         around, previous = self._around, self.record
-        supervisor = Supervisor(
-            lambda: around.later(self._expire), lambda: around.later(self._notice_failure)
-        )
+        await self._end_instance()
         try:
-            around.check_room()
-            around.admitted.add(self.id)
-            starting = running_instance(
-                self._host, around.vmm, origin, self._holder, self.id, options=previous.options
-            )
-            await around.supervisors.start(supervisor.run, starting)
-            self._supervisor = supervisor
-            if origin.startup:
-                await start_up(supervisor.instance.guest, origin.startup, self._host.config)
-            if around.draining.is_set():
-                raise Unavailable("the node is shutting down")
-            around.registry[self.id] = self
+            if not vacant:
+                around.check_room(already_promised=bool(previous.shelved_until))
+            with around.capacity.admitting(self.id), self._host.pools.working():
+                self._supervisor = self._launch(origin, vacant)
+                await self._supervisor.started()
+                if origin.startup:
+                    await start_up(self._supervisor.instance.guest, origin.startup, self._host.config)
+            around.check_room(already_promised=True)
             running = evolve(
-                previous, state=State.RUNNING, memory_lost=False, delete_at=None, started_at=now()
+                previous,
+                state=State.RUNNING,
+                memory_lost=False,
+                delete_at=None,
+                shelved_until=None,
+                started_at=now(),
             )
             # Durable for a resume: after a power loss the old pause must not pass for the latest state.
             await self._save(
@@ -159,13 +192,11 @@ class Sandbox:
             )
             self.journal.note("Sandbox resumed" if previous.state is State.PAUSED else "Sandbox created")
         except BaseException:
-            await self._end_instance()
+            await despite_cancellation(self._end_instance())
             if self.record.state is State.RUNNING:
                 await self._save(previous)
             if not previous.writable:
                 self._holder.keep_only(previous.snapshot.blobs() if previous.state is State.PAUSED else ())
-            if previous.state is State.GONE:
-                around.registry.pop(self.id, None)
             raise
 
     def _ending_in(self, record: Record, timeout: float) -> Record:
@@ -178,10 +209,10 @@ class Sandbox:
             record, snapshot=instance.sealed_disks(), writable=instance.writable, unflushed_in=linux.boot_id()
         )
 
-    async def start(self, timeout: float) -> None:
+    async def start(self, timeout: float, vacant: Vacant | None = None) -> None:
         """Bring a new sandbox into being."""
         async with self._turn():
-            await self._run(self.record.snapshot, timeout)
+            await self._run(self.record.snapshot, timeout, vacant)
         self._around.later(lambda: in_thread(self._around.records.flush))
 
     async def _set_timeout(self, timeout: float, *, may_shorten: bool) -> None:
@@ -202,25 +233,40 @@ class Sandbox:
                     "Send memory=false (on_resume='reboot') to boot it from its disk",
                     reason="sandbox_memory_lost",
                 )
-            self._around.check_room()
-            origin = await self._recovered_disks()
-            if reboot:
-                origin = await disks_alone(origin, self._host, self._around.vmm, self._holder)
-            check_memory_can_run(origin, self._around.vmm)
-            await self._run(origin, timeout)
+            self._around.check_room(already_promised=bool(record.shelved_until))
+            with metrics.operation("resume"):
+                origin = await self._recovered_disks()
+                if reboot:
+                    origin = await disks_alone(origin, self._host, self._around.vmm, self._holder)
+                check_memory_can_run(origin, self._around.vmm)
+                await self._run(origin, max(timeout, self._shelved_for))
             return True
 
+    @property
+    def _shelved_for(self) -> float:
+        return max(((self.record.shelved_until or now()) - now()).total_seconds(), 0)
+
+    async def _wake(self, timeout: float) -> None:
+        check_memory_can_run(self.record.snapshot, self._around.vmm)
+        with metrics.operation("resume"):
+            await self._run(self.record.snapshot, timeout)
+
+    async def _unshelve(self) -> None:
+        await self._wake(self._shelved_for)
+
     async def wake(self) -> bool:
-        """For traffic: resume it if its creator asked for that, and it has memory. Returns whether it did."""
-        if (timeout := self.record.options.wakes_for) is None or (
-            self.is_running and not self._lock.locked()
-        ):
+        """For traffic: resume it if it is shelved, or its creator asked for that. Returns whether it did."""
+        timeout = self.record.options.wakes_for
+        may_wake = timeout is not None or self._shelving or self.record.shelved_until
+        if not may_wake or (self.is_running and not self._lock.locked()):
             return False
         async with self._turn():
-            if self.record.state is not State.PAUSED or not self.record.snapshot.memory:
+            if self.record.shelved_until:
+                await self._unshelve()
+            elif timeout is not None and self.record.state is State.PAUSED and self.record.snapshot.memory:
+                await self._wake(timeout)
+            else:
                 return False
-            check_memory_can_run(self.record.snapshot, self._around.vmm)
-            await self._run(self.record.snapshot, timeout)
             return True
 
     async def _set_options(self, options: Options) -> None:
@@ -260,19 +306,43 @@ class Sandbox:
             if mib > most:
                 raise InvalidRequest(f"this sandbox's balloon can take at most {most} MiB, not {mib}")
             await self._running.instance.vm.set_balloon(mib)
+            self._running.instance.ballooned_mib = 0
 
     async def balloon(self) -> int:
         async with self._turn(Action.ADJUST):
             return await self._running.instance.vm.balloon()
 
+    @property
+    def private_memory(self) -> int:
+        return self._running.instance.jail.resident_memory() if self.is_running else 0
+
+    @property
+    def ballooned_mib(self) -> int:
+        """What the balloon controller has asked of it."""
+        return self._running.instance.ballooned_mib if self.is_running else 0
+
+    async def squeezed(self) -> int:
+        async with self._turn():
+            return await despite_cancellation(self._running.instance.vm.balloon()) if self.is_running else 0
+
+    async def squeeze(self, mib: int) -> None:
+        """For the balloon controller. A balloon that a user has set is left alone."""
+        async with self._turn():
+            if not self.is_running or mib == (instance := self._running.instance).ballooned_mib:
+                return
+            if instance.ballooned_mib or not await despite_cancellation(instance.vm.balloon()):
+                await despite_cancellation(instance.vm.set_balloon(mib))
+                instance.ballooned_mib = mib
+
     async def _capture(self, holder: Holder, *, memory: bool, carry_on: bool = True) -> Snapshot:
         instance = self._running.instance
-        if any(len(layers) - self._inherited(n) >= URGENT_DEPTH for n, layers in enumerate(instance.stacks)):
+        if must_merge(self.record.snapshot, self._stacks()):
             await self._compact(self._replace)
-        snapshot = await (
-            instance.capture(holder, carry_on=carry_on) if memory else instance.capture_disks(holder)
-        )
-        if not self._compacting and any(starmap(self._worth_merging, enumerate(snapshot.stacks))):
+        with self._host.pools.working():
+            snapshot = await (
+                instance.capture(holder, carry_on=carry_on) if memory else instance.capture_disks(holder)
+            )
+        if not self._compacting and is_worth_merging(snapshot):
             self._compacting = True
             self._around.later(self._compact_in_background)
         return snapshot
@@ -283,25 +353,48 @@ class Sandbox:
 
     async def pause(self, *, memory: bool = True, only_if_healthy: bool = False) -> None:
         async with self._turn(Action.PAUSE):
+            if self.record.shelved_until and memory:
+                await self._save(self._paused(self.record), Stop(Cause.PAUSED, State.PAUSED))
+                return
+            if self.record.shelved_until:
+                await self._unshelve()
             if only_if_healthy:
                 await self.guest.link.ping()
             await self._pause(Cause.PAUSED, memory=memory)
 
-    async def _pause(self, cause: Cause, *, memory: bool = True, kept_for: int | None = None) -> None:
-        snapshot = await self._capture(self._holder, memory=memory, carry_on=False)
-        chosen = self.record.options.retention
-        delete_at = _deletion_time(now(), kept_for if chosen is None else chosen)
-        paused = evolve(
-            self.record, state=State.PAUSED, snapshot=snapshot, writable=(), end_at=now(), delete_at=delete_at
+    def _paused(self, record: Record, cause: Cause = Cause.PAUSED) -> Record:
+        options, retention = record.options, record.options.retention
+        if retention is None and cause is Cause.EXPIRED and options.on_expiry == "default":
+            retention = self._host.config.orchestrator.expired_retention_secs
+        shelved_until = record.end_at if cause is Cause.MEMORY_PRESSURE else None
+        delete_at = None if shelved_until else _deletion_time(now(), retention)
+        return evolve(
+            record, state=State.PAUSED, end_at=now(), delete_at=delete_at, shelved_until=shelved_until
         )
-        try:
-            await self._save(paused, Stop(cause, State.PAUSED))
-        except BaseException:
-            await self._running.instance.carry_on()
-            raise
-        await self._end_instance()
-        self._holder.keep_only(snapshot.blobs())
+
+    async def _pause(self, cause: Cause, *, memory: bool = True, detail: str = "") -> None:
+        with metrics.operation("pause"):
+            snapshot = await self._capture(self._holder, memory=memory, carry_on=False)
+            paused = self._paused(evolve(self.record, snapshot=snapshot, writable=()), cause)
+            try:
+                await self._save(paused, Stop(cause, State.PAUSED, detail))
+            except BaseException:
+                await self._running.instance.carry_on()
+                raise
+            self._dismiss_instance()
+            self._holder.keep_only(snapshot.blobs())
         self._around.later(self._flush)
+
+    async def shelve(self, detail: str, *, even_if_in_use: bool) -> None:
+        """Pause it to free its memory. Any use resumes it."""
+        async with self._turn():
+            if self.is_running and (even_if_in_use or not self.use.is_open):
+                self._shelving = True
+                try:
+                    await self._pause(Cause.MEMORY_PRESSURE, detail=detail)
+                finally:
+                    self._shelving = False
+                await self._end_instance()
 
     async def _flush(self) -> None:
         """Make a pause survive a power loss, without holding up a resume."""
@@ -318,7 +411,8 @@ class Sandbox:
 
     async def kill(self) -> None:
         async with self._turn(Action.KILL):
-            await self._delete(Cause.KILLED)
+            with metrics.operation("kill"):
+                await self._delete(Cause.KILLED)
 
     async def _delete(self, cause: Cause, detail: str = "") -> None:
         gone = evolve(self.record, state=State.GONE)
@@ -327,10 +421,9 @@ class Sandbox:
         except StorageError as error:
             # Killing is how a full disk is emptied. At the next start the record is found to have no files.
             log.error("could not record a stop", sandbox=self.id, error=str(error))
-            self.record = gone
+            self._adopt(gone)
         await self._end_instance()
         self._holder.keep_only(())
-        del self._around.registry[self.id]
 
     async def _expire(self) -> None:
         async with self._turn():
@@ -339,11 +432,9 @@ class Sandbox:
             if self.record.options.on_expiry == "kill":
                 await self._delete(Cause.EXPIRED)
                 return
-            by_default = self.record.options.on_expiry == "default"
-            retention = self._host.config.orchestrator.expired_retention_secs
             try:
                 memory = self.record.options.expiry_keeps_memory or not await self._answers()
-                await self._pause(Cause.EXPIRED, memory=memory, kept_for=retention if by_default else None)
+                await self._pause(Cause.EXPIRED, memory=memory)
             except AenvError:
                 self._running.expire_in(_EXPIRY_RETRY_SECONDS)
                 raise
@@ -356,16 +447,18 @@ class Sandbox:
             return False
         return True
 
-    @property
-    def past_retention(self) -> bool:
-        return self.record.state is State.PAUSED and bool(
-            self.record.delete_at and self.record.delete_at <= now()
-        )
-
-    async def enforce_retention(self) -> None:
+    async def attend_when_due(self) -> None:
+        """A paused sandbox's retention has ended, or a shelved one's lifetime."""
         async with self._turn():
-            if self.past_retention:
+            record = self.record
+            if not record.due_at or record.due_at > now():
+                return
+            if not record.shelved_until:
                 await self._delete(Cause.RETENTION)
+            elif record.options.on_expiry == "kill":
+                await self._delete(Cause.EXPIRED)
+            else:
+                await self._save(self._paused(record, Cause.EXPIRED), Stop(Cause.EXPIRED, State.PAUSED))
 
     async def shut_down(self) -> None:
         async with self._turn():
@@ -393,7 +486,7 @@ class Sandbox:
             await self._save(evolve(lost, snapshot=snapshot, writable=()), stop)
         except StorageError as error:
             log.error("could not recover a disk", sandbox=self.id, error=str(error))
-            self.record = lost  # `writable` stays set, so a reboot tries again
+            self._adopt(lost)  # `writable` stays set, so a reboot tries again
             return
         self._holder.keep_only(snapshot.blobs())
         self._around.later(self._flush)
@@ -401,7 +494,6 @@ class Sandbox:
     async def recover(self) -> None:
         """At start-up: work out what became of it while the daemon was away."""
         record, store = self.record, self._host.store
-        self._around.registry[self.id] = self
         if record.unflushed_in not in (None, linux.boot_id()):
             await self._delete(
                 Cause.POWER_LOSS, "the host went down before this sandbox had reached its disk"
@@ -420,15 +512,8 @@ class Sandbox:
             return ()
         return tuple(self._supervisor.instance.stacks) if self._supervisor else self.record.snapshot.stacks
 
-    async def _compact(self, replace: Callable[[int, Layers, int, Blob], Awaitable[None]]) -> None:
-        with self._host.store.holder() as holder:
-            stacks = self._stacks()
-            holder.add(layer for layers in stacks for layer in layers)
-            for index, layers in enumerate(stacks):
-                if start := self._worth_merging(index, layers):
-                    await replace(
-                        index, layers, start, await self._host.devices.merge(layers[start:], holder)
-                    )
+    async def _compact(self, replace: Replace) -> None:
+        await merge(self._host.store, self._host.devices, self.record.snapshot, self._stacks(), replace)
 
     async def _compact_in_background(self) -> None:
         async def replace_in_turn(index: int, layers: Layers, start: int, merged: Blob) -> None:
@@ -454,10 +539,3 @@ class Sandbox:
             await self._save(evolve(self.record, snapshot=snapshot), durable=True)
         still_used = {layer.name for stack in self._stacks() for layer in stack}
         self._holder.drop({layer.name for layer in layers[start:]} - still_used)
-
-    def _inherited(self, index: int) -> int:
-        disks = self.record.snapshot.disks
-        return disks[index].inherited if index < len(disks) else 1
-
-    def _worth_merging(self, index: int, layers: Layers) -> int | None:
-        return merge_from([layer.size for layer in layers], self._inherited(index))

@@ -36,7 +36,7 @@ class Staging:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._budget = linux.memory_total() // 16
+        self._budget = self._whole_budget = linux.memory_total() // 16
         self._disk_is_usable = _keeps_holes_exactly(folder)
 
     @asynccontextmanager
@@ -49,6 +49,10 @@ class Staging:
             yield folder
         finally:
             await despite_cancellation(in_thread(shutil.rmtree, folder, ignore_errors=True))
+
+    def most_in_memory(self, size: int) -> int:
+        """Of a diff of up to `size` bytes."""
+        return min(size, self._whole_budget) if self._disk_is_usable else size
 
     @contextmanager
     def reserve(self, size: int) -> Iterator[str]:

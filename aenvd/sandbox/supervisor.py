@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 import trio
 
 from aenvd import linux
-from aenvd.errors import StorageError
+from aenvd.errors import StorageError, Unavailable
 from aenvd.log import log
 from aenvd.sandbox.instance import Instance
 from aenvd.sandbox.lifecycle import Cause
@@ -34,11 +34,22 @@ def _diagnose(error: Exception, oom_kills_before: int) -> tuple[Cause, str]:
 class Supervisor:
     instance: Instance
 
-    def __init__(self, on_expiry: Callable[[], None], on_failure: Callable[[], None]) -> None:
+    def __init__(self, nursery: trio.Nursery, starting: AbstractAsyncContextManager[Instance]) -> None:
+        """Its task begins at once, and lasts until `stop` or a failure."""
         self.failure: tuple[Cause, str] | None = None
         self.finished = trio.Event()
-        self._on_expiry, self._on_failure = on_expiry, on_failure
-        self._lifetime, self._timer = trio.CancelScope(), trio.CancelScope()
+        self.on_expiry: Callable[[], None] = lambda: None
+        self.on_failure: Callable[[], None] = lambda: None
+        self._settled = trio.Event()
+        self._start_error: Exception | None = Unavailable("the node is shutting down")
+        self._starting, self._lifetime, self._timer = (trio.CancelScope() for _ in range(3))
+        nursery.start_soon(self._run, starting)
+
+    async def started(self) -> None:
+        """A failure to start is raised here, once all has been undone. A later one is left in `failure`."""
+        await self._settled.wait()
+        if self._start_error:
+            raise self._start_error
 
     @property
     def alive(self) -> bool:
@@ -51,23 +62,23 @@ class Supervisor:
     def expire_in(self, seconds: float) -> None:
         self._expires_at = self._timer.deadline = trio.current_time() + seconds
 
-    async def run(
-        self, starting: AbstractAsyncContextManager[Instance], task_status: trio.TaskStatus[None]
-    ) -> None:
-        """A failure to start is raised to the starter. A later one is left in `failure`."""
-        started, oom_kills = False, linux.oom_kill_count()
+    async def _run(self, starting: AbstractAsyncContextManager[Instance]) -> None:
+        oom_kills = linux.oom_kill_count()
         try:
-            async with starting as self.instance:
-                started = True
-                task_status.started()
-                with self._lifetime:
-                    await self._keep_time()
+            with self._starting:
+                async with starting as self.instance:
+                    self._start_error = None
+                    self._settled.set()
+                    with self._lifetime:
+                        await self._keep_time()
         except Exception as error:
-            if not started:
-                raise
-            self.failure = _diagnose(error, oom_kills)
-            self._on_failure()
+            if self._start_error:
+                self._start_error = error
+            else:
+                self.failure = _diagnose(error, oom_kills)
+                self.on_failure()
         finally:
+            self._settled.set()
             self.finished.set()
 
     async def _keep_time(self) -> None:
@@ -76,11 +87,14 @@ class Supervisor:
                 await trio.sleep_forever()
             self._timer = trio.CancelScope()
             if self.expired:
-                self._on_expiry()
+                self.on_expiry()
             else:
                 self._timer.deadline = self._expires_at
 
+    def begin_stopping(self) -> None:
+        (self._starting if self._start_error else self._lifetime).cancel()
+
     async def stop(self) -> None:
         """Returns once the instance has given back everything that it was lent."""
-        self._lifetime.cancel()
+        self.begin_stopping()
         await self.finished.wait()

@@ -7,8 +7,8 @@ from attrs import astuple, evolve
 from aenvd.errors import InvalidRequest, StepFailed, Unauthenticated
 from aenvd.sandbox.guest import Guest, in_shell
 from aenvd.sandbox.host import Host, compatibility
-from aenvd.sandbox.instance import running_instance
 from aenvd.sandbox.rebooting import check_memory_can_run
+from aenvd.sandbox.restore import Tenant, running_instance
 from aenvd.sandbox.startup import Report, run_command, silently, start_up
 from aenvd.snap.catalog import derived_key
 from aenvd.snap.manifest import Snapshot
@@ -44,7 +44,7 @@ async def _with_prefetch(host: Host, vmm: Vmm, variant: Snapshot, holder: Holder
     """A trial start shows which chunks another node will need first."""
     if all(host.store.locate(blob).path for blob in variant.blobs()):
         return variant
-    async with running_instance(host, vmm, variant, holder, "template", offline=True) as instance:
+    async with running_instance(host, vmm, variant, holder, Tenant("template", offline=True)) as instance:
         await _run_a_shell(instance.guest)
         traces = [await export.touched() for export in instance.exports]
     assert variant.memory
@@ -56,7 +56,7 @@ async def make_variant(
     host: Host, vmm: Vmm, disk: Snapshot, holder: Holder, report: Report = silently
 ) -> Snapshot:
     """Returns it published."""
-    async with running_instance(host, vmm, disk, holder, "template") as instance:
+    async with running_instance(host, vmm, disk, holder, Tenant("template")) as instance:
         if disk.startup:
             await start_up(instance.guest, disk.startup, host.config, report)
         # So that every sandbox finds the shell in memory that they all share.

@@ -13,8 +13,8 @@ from aenvd.errors import AenvError, SetupError, StorageError
 from aenvd.files import write_atomically
 from aenvd.log import log
 from aenvd.sandbox.host import Host, host_cpu
-from aenvd.sandbox.instance import running_instance
 from aenvd.sandbox.kit import Kit, firecracker_folder
+from aenvd.sandbox.restore import Tenant, running_instance
 from aenvd.snap.manifest import Snapshot
 from aenvd.tasks import in_thread
 from aenvd.vm.firecracker import Firecracker
@@ -68,7 +68,7 @@ async def find_vmm(name: VmmName, config: Config, kit: Kit) -> Vmm:
         raise SetupError(obstacle)
     if name == "firecracker":
         return await Firecracker.find(*firecracker_paths(config))
-    helpers = {"shim": kit.folder / "shared_memory.so", "tsc_rate": kit.folder / "tsc_rate"}
+    helpers = {"shim": kit.folder / "qemu_shim.so", "tsc_rate": kit.folder / "tsc_rate"}
     return await Qemu.find(accelerated=name == "qemu-kvm", **helpers)
 
 
@@ -76,7 +76,9 @@ async def _boots(host: Host, vmm: Vmm, base: Snapshot) -> None:
     probe = Snapshot(base.disks, vcpus=1, memory_mib=_PROBE_MEMORY_MIB)
     patience = host.config.orchestrator.vmm_probe_timeout_secs
     with host.store.holder() as holder:
-        async with running_instance(host, vmm, probe, holder, "probe", offline=True, patience=patience):
+        async with running_instance(
+            host, vmm, probe, holder, Tenant("probe", offline=True), patience=patience
+        ):
             pass
 
 

@@ -1,5 +1,6 @@
 """Leases on stacks as a VMM can open them."""
 
+import base64
 import secrets
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -10,6 +11,7 @@ from attrs import Factory, define, frozen
 
 from aenvd.errors import StorageError
 from aenvd.files import storage_errors
+from aenvd.pools import Bounds, Pool, Pools
 from aenvd.snap import ublk
 from aenvd.snap.manifest import Blob, Disk, Layers, Snapshot
 from aenvd.snap.sources import Location
@@ -98,9 +100,13 @@ class AttachedDisk:
 
 
 class Devices:
-    def __init__(self, store: Store, workers: Workers, ublk_mark: int | None) -> None:
+    def __init__(
+        self, store: Store, workers: Workers, ublk_mark: int | None, pools: Pools, bounds: Bounds
+    ) -> None:
         """Disks go through ublk if `ublk_mark` is given, and through FUSE otherwise."""
         self._store, self._workers, self._ublk_mark = store, workers, ublk_mark
+        self.uses_ublk = ublk_mark is not None
+        self._reserved = Pool(pools, "devices", bounds if self.uses_ublk else Bounds(), self._ublk_device)
 
     def _locations(self, layers: Sequence[Blob]) -> list[Location]:
         return [self._store.locate(layer) for layer in layers]
@@ -132,12 +138,12 @@ class Devices:
                 del worker.faults[key]
 
     @asynccontextmanager
-    async def _ublk_device(self) -> AsyncIterator[int | None]:
-        if self._ublk_mark is None:
+    async def _ublk_device(self, mark: int | None) -> AsyncIterator[int | None]:
+        if mark is None:
             yield None
             return
         with storage_errors("add a ublk device"):
-            device = await in_thread(ublk.add_device, self._ublk_mark)
+            device = await in_thread(ublk.add_device, mark)
         try:
             yield device
         finally:
@@ -150,7 +156,7 @@ class Devices:
         writable = f"{secrets.token_hex(12)}-0"
         holder.add_name(writable)
         async with (
-            self._ublk_device() as device,
+            self._reserved.lease(self._ublk_mark) as device,
             self.exported(disk.layers, disk.size, self._store.local_path(writable), owner, device) as export,
         ):
             yield AttachedDisk(export, writable, self._store, holder)
@@ -169,6 +175,15 @@ class Devices:
             "peek", layers=self._locations(layers), offset=offset, length=length
         )
         return size, bytes.fromhex(found)
+
+    async def extents(self, layers: Layers, most: int) -> bytes | None:
+        """See `stack.list_extents`."""
+        table = await self._workers.call("extents", layers=self._locations(layers), most=most)
+        return None if table is None else base64.b64decode(table)
+
+    async def gaps(self, layers: Layers) -> bytes:
+        """See `stack.list_gaps`."""
+        return base64.b64decode(await self._workers.call("gaps", layers=self._locations(layers)))
 
     async def unpack(self, layers: Layers, target: Path) -> None:
         await self._workers.call("unpack", layers=self._locations(layers), target=target)

@@ -77,7 +77,8 @@ class Memory:
     # The running kernel's modules. With them a snapshot needs nothing from the kit that booted it.
     modules: Blob
     compatibility: Compatibility
-    of_template: bool = False
+    of_template: bool = False  # its lowest layer is, so many sandboxes share that
+    ballooned_mib: int = 0  # what the balloon controller had asked it for
     volumes: Mapping[str, str] = Factory(dict)  # the IDs of those that its kernel has mounted, by path
 
 

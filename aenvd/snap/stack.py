@@ -2,6 +2,8 @@
 
 import ctypes
 import os
+import struct
+import sys
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,7 +17,8 @@ from aenvd.snap.layer import File, check_depth, opening, read_index
 from aenvd.snap.writable import log_path, new_writable
 
 _LARGEST_DEVICE = 16 << 40
-_EXTENT_SIZE = 24
+_EXTENT = struct.Struct("=QQII")  # start, position (0 for zeros), length, layer (from 1)
+_LEAST_GAP, _LONGEST_GAP = 256 << 10, 1 << 30
 
 
 class _Sealed(NamedTuple):
@@ -59,10 +62,24 @@ def list_extents(engine: Engine, files: Sequence[File], most: int) -> bytes | No
     try:
         if (count := engine.c.layers_list(merged, None, 0)) > most:
             return None
-        engine.c.layers_list(merged, table := ctypes.create_string_buffer(count * _EXTENT_SIZE), count)
+        engine.c.layers_list(merged, table := ctypes.create_string_buffer(count * _EXTENT.size), count)
         return table.raw
     finally:
         engine.c.layers_free(merged)
+
+
+def list_gaps(engine: Engine, files: Sequence[File]) -> bytes:
+    """The long ranges that hold no data, as extents of zeros."""
+    extents = _EXTENT.iter_unpack(list_extents(engine, files, sys.maxsize) or b"")
+    filled = [(start, start + length) for start, position, length, _ in extents if position]
+    starts = [0, *(end for _, end in filled)]
+    ends = [*(start for start, _ in filled), read_index(files[-1])[0].virtual_size]
+    return b"".join(
+        _EXTENT.pack(at, 0, min(end - at, _LONGEST_GAP), 0)
+        for start, end in zip(starts, ends, strict=True)
+        if end - start >= _LEAST_GAP
+        for at in range(start, end, _LONGEST_GAP)
+    )
 
 
 class Stack:

@@ -23,6 +23,7 @@ class _View:
     kept: bool  # after its last use
     users: int = 0
     export: Export | None = None
+    gaps: bytes | None = None
     opening: trio.Lock = Factory(trio.Lock)
     undo: AsyncExitStack = Factory(AsyncExitStack)
 
@@ -78,6 +79,13 @@ class Views:
             if not view.users and (view.broken or not view.kept or not view.export):
                 await self._close(layers, view)
             await self._evict()
+
+    async def gaps(self, layers: Layers) -> bytes:
+        """Of a view that is in use."""
+        view = self._views.get(layers) or _View(0, kept=False)
+        if view.gaps is None:
+            view.gaps = await self._devices.gaps(layers)
+        return view.gaps
 
     @asynccontextmanager
     async def _unpacked(self, layers: Layers) -> AsyncIterator[Export]:

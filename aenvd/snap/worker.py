@@ -27,7 +27,7 @@ from aenvd.snap.layer import File, merge_layers, unpack_layers
 from aenvd.snap.manifest import Blob
 from aenvd.snap.remote import Reader
 from aenvd.snap.sources import BRIEF_PATIENCE, Location, Sources
-from aenvd.snap.stack import Stack, list_extents
+from aenvd.snap.stack import Stack, list_extents, list_gaps
 
 Send = Callable[[dict[str, Any]], None]
 
@@ -121,6 +121,10 @@ class Worker:
         with ExitStack() as undo:
             table = list_extents(self._engine, self._open_files(layers, undo), most)
         return None if table is None else base64.b64encode(table).decode()
+
+    def gaps(self, layers: list[Any]) -> str:
+        with ExitStack() as undo:
+            return base64.b64encode(list_gaps(self._engine, self._open_files(layers, undo))).decode()
 
     def _abandon(self) -> None:
         """If the daemon was killed, nobody else will delete its ublk devices until it is back."""

@@ -54,6 +54,10 @@ class Egress:
         self._resolved: dict[str, set[str]] = {}  # an address, to the names that the guest found there
         self._open: dict[trio.CancelScope, Callable[[], bool]] = {}  # with whether each may stay so
 
+    async def open(self, policy: Policy) -> None:
+        await self.enforce(policy)
+        await in_thread(self._slot.begin_forwarding)
+
     async def enforce(self, policy: Policy) -> None:
         """Connections that it forbids are cut."""
         if policy == self.policy:

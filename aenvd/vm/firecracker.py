@@ -3,8 +3,8 @@
 import json
 import re
 import subprocess
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,10 @@ from attrs import frozen
 from aenvd.config import VmmName
 from aenvd.errors import DiskFull, SetupError, VmError
 from aenvd.files import MIB, storage_errors
-from aenvd.tasks import deadline
+from aenvd.tasks import deadline, in_thread
 from aenvd.vm.addresses import LINK_NIC, PUBLIC_NIC, mac_for
-from aenvd.vm.jail import Jail
-from aenvd.vm.machine import IS_X86, Boot, Machine, Restore, VmSpec, kernel_arguments
+from aenvd.vm.jail import File, Jail
+from aenvd.vm.machine import IS_X86, Boot, Diff, Launched, Machine, Restore, Shape, kernel_arguments
 
 _SOCKET = "/api.sock"
 _REQUEST_SECONDS = 300
@@ -83,13 +83,14 @@ class _FirecrackerMachine(Machine):
     async def resume(self) -> None:
         await self._api.request("PATCH", "/vm", state="Resumed")
 
-    async def save(self, memory_file: str, state_file: str) -> None:
+    async def save(self, state_file: str, sparse_file: str, packed_file: Path) -> Diff:
         kind = "Diff" if self._dirty_pages_known else "Full"
         # A call that fails may already have cleared the dirty log.
         self._dirty_pages_known = False
-        paths = {"snapshot_path": state_file, "mem_file_path": memory_file}
+        paths = {"snapshot_path": state_file, "mem_file_path": sparse_file}
         await self._api.request("PUT", "/snapshot/create", snapshot_type=kind, **paths)
         self._dirty_pages_known = True
+        return Diff(self._jail.path(sparse_file))
 
     def save_estimate(self) -> int:
         return self._jail.private_memory() if self._dirty_pages_known else self._memory_mib * MIB
@@ -107,6 +108,7 @@ class Firecracker:
     jailer: Path
     version: tuple[int, ...]
     name: VmmName = "firecracker"
+    takes_patches: bool = False
 
     @property
     def build(self) -> str:
@@ -125,31 +127,50 @@ class Firecracker:
             ) from None
         return cls(Path(await trio.Path(program).resolve()), jailer, version)
 
-    @asynccontextmanager
-    async def run(self, spec: VmSpec, jail: Jail) -> AsyncIterator[Machine]:
-        if IS_X86 and spec.memory_mib > _FIRST_REGION_MIB and self.version < _LARGE_DIFFS_SINCE:
+    async def launch(self, shape: Shape, jail: Jail, boot: Boot | None) -> Launched:
+        if IS_X86 and shape.memory_mib > _FIRST_REGION_MIB and self.version < _LARGE_DIFFS_SINCE:
             raise VmError(
                 f"{self.build} corrupts snapshots of guests over {_FIRST_REGION_MIB} MiB; use 1.15 or later"
             )
-        with storage_errors("furnish a jail"):
-            _furnish(spec, jail)
         command = [str(self.jailer), "--id", jail.folder.name, "--exec-file", str(self.program)]
         command += ["--uid", str(jail.uid), "--gid", str(jail.uid), "--chroot-base-dir", str(jail.folder)]
         command += ["--", "--api-sock", _SOCKET, "--level", "Warning"]
-        async with jail.running(command, confine=False), await _connect(jail.path(_SOCKET)) as stream:
-            api = _Api(stream)
-            await (self._boot(api, spec, spec.start) if isinstance(spec.start, Boot) else self._restore(api))
-            yield _FirecrackerMachine(api, jail, spec.memory_mib)
+        await jail.start(command, confine=False)
+        async with jail.watched():
+            stream = await _connect(jail.path(_SOCKET))
+            jail.closing.enter_context(stream.socket)
+        return _LaunchedFirecracker(self.version, shape, jail, boot, _Api(stream))
 
-    async def _boot(self, api: _Api, spec: VmSpec, boot: Boot) -> None:
-        size = {"vcpu_count": spec.vcpus, "mem_size_mib": spec.memory_mib}
+
+@frozen
+class _LaunchedFirecracker:
+    version: tuple[int, ...]
+    _shape: Shape
+    _jail: Jail
+    _booting: Boot | None
+    _api: _Api
+
+    async def run(self, drives: Sequence[Path], restore: Restore | None) -> Machine:
+        files, boot = self._shape.drive_files(drives), self._booting
+        with storage_errors("furnish a jail"):
+            if boot:
+                files |= {"/kernel": File(boot.kernel), "/initrd": File(boot.initrd)}
+            if restore:
+                files["/memory"] = File(restore.memory)
+                self._jail.add_content("/state", restore.device_state)
+            await in_thread(self._jail.add_files, files)
+        await (self._boot(self._api, self._shape, boot) if boot else self._restore(self._api))
+        return _FirecrackerMachine(self._api, self._jail, self._shape.memory_mib)
+
+    async def _boot(self, api: _Api, shape: Shape, boot: Boot) -> None:
+        size = {"vcpu_count": shape.vcpus, "mem_size_mib": shape.memory_mib}
         await api.request("PUT", "/machine-config", track_dirty_pages=True, **size)
         no_keyboard = "i8042.noaux i8042.nomux i8042.nopnp i8042.dumbkbd"
         arguments = kernel_arguments(boot, "console=ttyS0", "reboot=k", "pci=off", no_keyboard)
         await api.request(
             "PUT", "/boot-source", kernel_image_path="/kernel", initrd_path="/initrd", boot_args=arguments
         )
-        for number, drive in enumerate(spec.drives):
+        for number, drive in enumerate(shape.drives):
             # The default cache mode never offers the guest a flush, and a snapshot freezes the choice.
             access = {"is_root_device": False, "is_read_only": drive.read_only, "cache_type": "Writeback"}
             name = f"drive{number}"
@@ -170,17 +191,6 @@ class Firecracker:
         await api.request(
             "PUT", "/snapshot/load", snapshot_path="/state", mem_backend=memory, resume_vm=True, **tracking
         )
-
-
-def _furnish(spec: VmSpec, jail: Jail) -> None:
-    for number, drive in enumerate(spec.drives):
-        jail.add_file(f"/drive{number}", drive.path, read_only=drive.read_only)
-    if isinstance(spec.start, Restore):
-        jail.add_file("/memory", spec.start.memory)
-        jail.add_content("/state", spec.start.device_state)
-    else:
-        jail.add_file("/kernel", spec.start.kernel)
-        jail.add_file("/initrd", spec.start.initrd)
 
 
 async def _connect(path: Path) -> trio.SocketStream:

@@ -1,25 +1,34 @@
 """Where a VMM runs: its own user, root directory and network, with its files at fixed paths."""
 
+import mmap
 import os
 import re
 import shutil
 import signal
 import stat
 import subprocess
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
+from aenvd import linux
 from aenvd.errors import VmError
-from aenvd.files import storage_errors
+from aenvd.files import opened, storage_errors
 from aenvd.tasks import background, despite_cancellation, in_thread
 
 _CONSOLE_KEPT = 64 << 10
 _CONSOLE_PAUSE = 0.02
 _LAST_WORDS_WAIT = 0.5
 _TROUBLE = re.compile(r"^agent: |BUG: |RIP: |Kernel panic")
+_PRIVATE = re.compile(rb"(?:RssAnon|VmSwap):\s*(\d+)")
+
+
+class File(NamedTuple):
+    path: Path
+    read_only: bool = True
 
 
 class VmmExited(VmError):
@@ -39,13 +48,26 @@ class Jail:
         self.folder, self.uid = folder, uid
         # The layout that Firecracker's jailer expects under its base directory.
         self.root = folder / program.name / folder.name / "root"
-        self.pid = 0
         # Awaited once the VMM has been killed, to free it from whatever keeps it from exiting.
         self.after_kill: list[Callable[[], Awaitable[None]]] = []
+        self.closing = ExitStack()  # what goes with the jail, once the VMM has
         self._launcher, self._network_fd = launcher, network_fd
         self._steps = ["net", str(network_fd)]
+        self._process: trio.Process | None = None
         self._console = b""
         self._outside: dict[str, Path] = {}
+
+    @property
+    def pid(self) -> int:
+        assert self._process
+        return self._process.pid
+
+    @property
+    def is_alive(self) -> bool:
+        return bool(self._process and self._process.poll() is None)
+
+    def join_cgroups(self, entrances: Sequence[Path]) -> None:
+        self._steps[:0] = [word for entrance in entrances for word in ("cgroup", str(entrance))]
 
     def path(self, inner: str) -> Path:
         """Where the daemon finds a file that the VMM knows as `inner`."""
@@ -64,17 +86,21 @@ class Jail:
         os.mknod(self._prepare(inner), stat.S_IFMT(node.st_mode) | 0o600, node.st_rdev)
         os.chown(self.path(inner), self.uid, self.uid)
 
-    def add_file(self, inner: str, source: Path, *, read_only: bool = True) -> None:
-        """`source` is not touched here, as a block worker may be serving it."""
-        if source.parent == Path("/dev"):
-            self.add_device(inner, source)
-            return
-        self._prepare(inner).touch()
-        self._steps += ["bind-ro" if read_only else "bind", str(source), str(self.path(inner))]
-
     def preload(self, library: Path) -> None:
-        self.add_file(f"/{library.name}", library)
-        self._steps += ["preload", f"/{library.name}"]
+        inner = self._prepare(library.name)
+        inner.touch()
+        self._steps += ["bind-ro", str(library), str(inner), "preload", f"/{library.name}"]
+
+    def add_files(self, files: Mapping[str, File]) -> None:
+        """Blocks. For a VMM that has started, and has run no guest yet."""
+        binds = []
+        for inner, (source, read_only) in files.items():
+            if source.parent == Path("/dev"):
+                self.add_device(inner, source)
+            else:
+                self.path(inner).touch()
+                binds.append((source, inner, read_only))
+        linux.bind_in_namespace_of(self.pid, binds)
 
     def add_content(self, inner: str, content: bytes = b"") -> None:
         self._prepare(inner).write_bytes(content)
@@ -99,53 +125,67 @@ class Jail:
         os.chown(outside or inner, self.uid, self.uid)
         (outside or inner).chmod(0o700)
 
+    def resident_memory(self) -> int:
+        """The bytes that the VMM has written to, and that are in the host's memory."""
+        try:
+            with opened(Path(f"/proc/{self._process and self._process.pid}/statm")) as fd:
+                _, resident, shared, *_ = os.read(fd, 200).split()
+        except (FileNotFoundError, ProcessLookupError):
+            return 0
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
+
     def private_memory(self) -> int:
-        """The bytes that the VMM has written to and still holds."""
-        lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()
-        return sum(int(line.split()[1]) << 10 for line in lines if line.startswith(("RssAnon:", "VmSwap:")))
+        """Likewise, with those in swap."""
+        return sum(int(kib) << 10 for kib in _PRIVATE.findall(Path(f"/proc/{self.pid}/status").read_bytes()))
 
     @property
     def console(self) -> str:
         return self._console.decode(errors="replace")
 
-    @asynccontextmanager
-    async def running(
-        self, command: Sequence[str], *, confine: bool, fds: Sequence[int] = ()
-    ) -> AsyncIterator[None]:
-        """The process is dead and reaped when the block ends. Without `confine` it must confine itself."""
+    async def start(
+        self, command: Sequence[str], *, confine: bool, fds: Sequence[int] = (), **environment: str
+    ) -> None:
+        """Without `confine` the program must confine itself. It is killed with the jail, if not before."""
         confinement = ["root", str(self.root), "user", str(self.uid)] if confine else []
         try:
-            process = await trio.lowlevel.open_process(
+            self._process = await trio.lowlevel.open_process(
                 [str(self._launcher), *self._steps, *confinement, "--", *command],
                 stdin=subprocess.PIPE,  # the launcher's lifeline
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 pass_fds=[self._network_fd, *fds],
-                env={},
+                env=environment,
                 start_new_session=True,
             )
         except OSError as error:
             raise VmError(f"could not start the VMM: {error}") from error
-        self.pid = process.pid
+
+    @asynccontextmanager
+    async def watched(self) -> AsyncIterator[None]:
+        """If the VMM ends first, the block raises VmmExited."""
+        assert self._process
+        async with background() as tasks:
+            tasks.start_soon(self._watch, self._process)
+            try:
+                yield
+            except VmError:
+                # A dying VMM drops its sockets first. What it then prints is the better explanation.
+                await trio.sleep(_LAST_WORDS_WAIT)
+                raise
+
+    async def kill(self) -> None:
+        """Returns once the VMM is dead and reaped."""
+        if not (process := self._process):
+            return
         assert process.stdin
         assert process.stdout
-        try:
-            async with background() as tasks:
-                tasks.start_soon(self._watch, process)
-                try:
-                    yield
-                except VmError:
-                    # A dying VMM drops its sockets first. What it then prints is the better explanation.
-                    await trio.sleep(_LAST_WORDS_WAIT)
-                    raise
-        finally:
-            process.kill()
-            with trio.CancelScope(shield=True):
-                for release in self.after_kill:
-                    await release()
-                await process.wait()
-                await process.stdin.aclose()
-                await process.stdout.aclose()
+        process.kill()
+        with trio.CancelScope(shield=True):
+            while self.after_kill:
+                await self.after_kill.pop()()
+            await process.wait()
+            await process.stdin.aclose()
+            await process.stdout.aclose()
 
     async def _watch(self, process: trio.Process) -> None:
         assert process.stdout
@@ -169,4 +209,6 @@ async def open_jail(
             jail.root.mkdir(parents=True)
         yield jail
     finally:
+        with jail.closing:
+            await jail.kill()
         await despite_cancellation(in_thread(jail._remove))

@@ -147,9 +147,8 @@ class Link:
             self._discard(connection)
             raise
 
-    async def _dial(self) -> trio.SocketStream:
-        # A guest that is starting drops packets, and TCP would wait a whole second to try again.
-        wait = 0.02
+    async def _dial(self, wait: float = 0.5) -> trio.SocketStream:
+        """Tries afresh after `wait`, since TCP would take a whole second to repeat a dropped packet."""
         while True:
             with trio.move_on_after(wait):
                 with suppress(OSError, trio.ClosedResourceError):
@@ -188,12 +187,14 @@ class Link:
         ):
             await self.ask(Request.PING)
 
-    async def hello(self, identity: Mapping[str, bytes]) -> None:
+    async def hello(self, identity: Mapping[str, bytes], *, booting: bool = False) -> None:
         """Begin the epoch: set the clock, reseed the kernel, and drop what the last one left half done.
 
         Each item of `identity` becomes a file in the guest's /run/aenv. Waits for ever for a guest to boot.
         """
-        self._idle.append(await self._dial())
+        while len(self._idle) > 1:  # the agent is about to drop them
+            self._discard(self._idle.pop().socket)
+        self._idle = self._idle or [await (self._dial(0.02) if booting else self._dial())]
         reply = await self.ask(Request.HELLO, time.time_ns(), os.urandom(32), list(identity.items()))
         version, self._capabilities = reply.number(), reply.number()
         if version > PROTOCOL_VERSION:

@@ -2,17 +2,38 @@
 
 import platform
 from abc import ABC, abstractmethod
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Hashable, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from attrs import frozen
 
 from aenvd.config import VmmName
 from aenvd.vm.addresses import AGENT_PORT, LINK_NIC, PUBLIC_NIC
-from aenvd.vm.jail import Jail
+from aenvd.vm.jail import File, Jail
 
 IS_X86 = platform.machine() == "x86_64"
+PACKED_DATA_START = 4096  # which leaves room for a header
+
+# Its place in memory, its length, and its position in a file, or None for zeros.
+Run = tuple[int, int, int | None]
+
+# The guest evicts file pages that have gone unused for a while, and so can report them free.
+_DAMON_RECLAIM = {
+    "enabled": "Y",
+    "skip_anon": "Y",
+    "min_age": 30_000_000,  # microseconds, as are the intervals
+    "sample_interval": 500_000,  # the usual 5 ms would keep an idle vCPU awake
+    "aggr_interval": 2_000_000,
+    "quota_ms": 400,  # of work in each
+    "quota_sz": 1 << 30,
+    "quota_reset_interval_ms": 2000,
+    "wmarks_interval": 10_000_000,
+    "wmarks_high": 940,  # thousandths of memory that are free: it stops above this,
+    "wmarks_mid": 880,  # starts below this,
+    "wmarks_low": 0,  # and never gives up
+}
+_REPORTING_ORDER = 3  # 32 KiB. At the usual 2 MiB, fragmentation hides much of the free memory.
 
 
 @frozen
@@ -24,30 +45,54 @@ class Boot:
 
 
 @frozen
+class Patches:
+    """Ranges of memory to be taken from other files, or to be zeros. native/qemu_shim.c has the format."""
+
+    table: bytes = b""
+    files: tuple[Path, ...] = ()
+
+
+@frozen
 class Restore:
     memory: Path  # mapped privately, so it is never written
     device_state: bytes
+    patches: Patches = Patches()  # only for a VMM that `takes_patches`
+
+
+class DriveKind(NamedTuple):
+    read_only: bool
+    is_device: bool
 
 
 @frozen
-class Drive:
-    path: Path
-    read_only: bool = False
+class Shape:
+    """All that a VMM must know before it has its files."""
 
-
-@frozen
-class VmSpec:
     vcpus: int
     memory_mib: int
-    drives: tuple[Drive, ...]  # the guest sees them in this order: root, kernel modules, any others
-    start: Boot | Restore
+    drives: tuple[DriveKind, ...]  # the guest sees them in this order: root, kernel modules, any others
+
+    def drive_files(self, paths: Sequence[Path]) -> dict[str, File]:
+        pairs = zip(paths, self.drives, strict=True)
+        return {f"/drive{number}": File(path, kind.read_only) for number, (path, kind) in enumerate(pairs)}
+
+
+@frozen
+class Diff:
+    """The pages that a save found changed: packed as `runs` say, or else in a sparse file."""
+
+    path: Path
+    runs: Sequence[Run] | None = None
 
 
 def kernel_arguments(boot: Boot, *extra: str) -> str:
     # A panic or a reboot ends the VMM. Huge pages would turn a small write into 2 MiB of snapshot.
     common = "quiet panic=-1 transparent_hugepage=madvise raid=noautodetect"
+    reclaim = [f"damon_reclaim.{name}={value}" for name, value in _DAMON_RECLAIM.items()]
+    reporting = f"page_reporting.page_reporting_order={_REPORTING_ORDER}"
     agent = f"{PUBLIC_NIC.guest} {PUBLIC_NIC.host} {LINK_NIC.guest} {AGENT_PORT}"
-    return " ".join([common, *extra, boot.extra_arguments, "--", agent, *["init"] * boot.runs_init])
+    words = [common, *reclaim, reporting, *extra, boot.extra_arguments]
+    return " ".join([*words, "--", agent, *["init"] * boot.runs_init])
 
 
 class Machine(ABC):
@@ -61,16 +106,16 @@ class Machine(ABC):
     async def resume(self) -> None: ...
 
     @abstractmethod
-    async def save(self, memory_file: str, state_file: str) -> None:
-        """Write the device state, and a sparse file of the pages changed since the last save or the start.
+    async def save(self, state_file: str, sparse_file: str, packed_file: Path) -> Diff:
+        """Write the device state, and to one of the other two the pages changed since the last save.
 
-        The VM must be paused. The paths are inside the jail. After a success the caller must keep the
-        pages, as they are not written again. After a failure the next save makes up for it.
+        The VM must be paused. The first two paths are inside the jail. After a success the caller must
+        keep the pages, as they are not written again. After a failure the next save makes up for it.
         """
 
     @abstractmethod
     def save_estimate(self) -> int:
-        """Roughly the most that `save` could write now, in bytes."""
+        """Roughly the most that `save` could write in the jail now, in bytes."""
 
     @abstractmethod
     async def set_balloon(self, mib: int) -> None:
@@ -81,7 +126,17 @@ class Machine(ABC):
         """How many MiB the guest has handed back so far."""
 
 
-class Vmm(Protocol):
+class Launched(Protocol):
+    """A VMM's process, waiting for its files."""
+
+    async def run(self, drives: Sequence[Path], restore: Restore | None) -> Machine:
+        """The guest runs as soon as it has loaded. Call it once, while the jail is watched."""
+
+
+class Vmm(Hashable, Protocol):
+    @property
+    def takes_patches(self) -> bool: ...
+
     @property
     def name(self) -> VmmName: ...
 
@@ -92,5 +147,5 @@ class Vmm(Protocol):
     @property
     def program(self) -> Path: ...
 
-    def run(self, spec: VmSpec, jail: Jail) -> AbstractAsyncContextManager[Machine]:
-        """The guest runs for the length of the block. If its VMM ends first, the block raises VmmExited."""
+    async def launch(self, shape: Shape, jail: Jail, boot: Boot | None) -> Launched:
+        """With no `boot`, it is for a restore."""

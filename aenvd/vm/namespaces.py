@@ -35,7 +35,7 @@ def new_namespace(rules: str, undo: ExitStack) -> int:
     with inside(None):
         namespace = os.open(_OWN_NAMESPACE, os.O_RDONLY)
         undo.callback(os.close, namespace)
-        FORWARDING.write_text("1")
+        FORWARDING.write_text("0")
         with suppress(FileNotFoundError):
             Path("/proc/sys/net/ipv6/conf/default/disable_ipv6").write_text("1")
         firewall.apply_rules(rules)
@@ -49,6 +49,11 @@ class Namespace:
     def socket(self, kind: socket.SocketKind = socket.SOCK_STREAM) -> socket.socket:
         with inside(self.fd):
             return socket.socket(socket.AF_INET, kind)
+
+    def begin_forwarding(self) -> None:
+        """Blocks. Until then no packet passes through it."""
+        with inside(self.fd):
+            FORWARDING.write_text("1")
 
     def apply_rules(self, rules: str) -> None:
         """Blocks."""

@@ -92,14 +92,13 @@ class Network:
         self._last = number
         return number
 
-    def _build_slot(self, number: int, offline: bool, undo: ExitStack) -> Slot:
+    def _build_slot(self, number: int, undo: ExitStack) -> Slot:
         uid = self._first_uid + number
         with _network_errors():
             namespace = new_namespace(firewall.slot_rules(Policy()), undo)
-            if not offline:
-                with inside(self.router.fd):
-                    _delete_link(f"slot{number}")
-                    _connect(namespace, f"slot{number}", _SLOT_LINKS + 2 * number)
+            with inside(self.router.fd):
+                _delete_link(f"slot{number}")
+                _connect(namespace, f"slot{number}", _SLOT_LINKS + 2 * number)
             with inside(namespace), IPRoute() as links:
                 for nic in (PUBLIC_NIC, LINK_NIC):
                     links.link("add", ifname=nic.tap, kind="tuntap", mode="tap", uid=uid)
@@ -109,20 +108,22 @@ class Network:
         return Slot(namespace, uid, str(_SLOT_LINKS + 2 * number + 1))
 
     @asynccontextmanager
-    async def slot(self, *, offline: bool = False) -> AsyncIterator[Slot]:
-        """A namespace that nobody has used before, so it holds no earlier guest's connections."""
+    async def slot(self) -> AsyncIterator[Slot]:
+        """A namespace that nobody has used before, so it holds no earlier guest's connections.
+
+        Its guest reaches nothing until `Egress.open`.
+        """
         number = self._free_number()
         with ExitStack() as undo:
             self._in_use.add(number)
             undo.callback(self._in_use.remove, number)
-            yield await in_thread(self._build_slot, number, offline, undo)
+            yield await in_thread(self._build_slot, number, undo)
 
     @asynccontextmanager
-    async def egress(self, slot: Slot, policy: Policy) -> AsyncIterator[Egress]:
+    async def egress(self, slot: Slot) -> AsyncIterator[Egress]:
         async with background() as tasks:
             egress = self._dns.guests[slot.address] = Egress(slot, self.router, self._dns.resolve, tasks)
             try:
-                await egress.enforce(policy)
                 yield egress
             finally:
                 del self._dns.guests[slot.address]
@@ -143,7 +144,8 @@ def _build_router(node: int, denied: Sequence[str], allowed: Sequence[str], undo
         if FORWARDING.read_text().strip() != "1":
             log.info("turning on IPv4 forwarding")
             FORWARDING.write_text("1")
-    return Namespace(router)
+        (namespace := Namespace(router)).begin_forwarding()
+    return namespace
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
-"""Finds the pages that a process has changed in its private mapping of a file."""
+"""Finds the pages that a process has changed in a private mapping, and copies them out."""
 
 import mmap
 import os
@@ -8,70 +8,96 @@ from pathlib import Path
 
 from xxhash import xxh3_128_digest
 
+from aenvd import linux
 from aenvd.errors import VmError
 from aenvd.files import MIB, opened, write_at
+from aenvd.vm.machine import PACKED_DATA_START, Run
 
 _PAGE = mmap.PAGESIZE
 _HASH_SIZE = 16
+_ZEROS_HASH = xxh3_128_digest(bytes(_PAGE))
 _PRESENT_OR_SWAPPED, _FILE_BACKED = 0xC0, 0x20
 # Maps the top byte of a pagemap entry to 1 if the page is the process's own copy.
 _IS_PRIVATE = bytes(bool(top & _PRESENT_OR_SWAPPED) and not top & _FILE_BACKED for top in range(256))
-_RUN = re.compile(b"\x01{1,%d}" % (MIB // _PAGE))
+_BATCH = MIB // _PAGE  # pages that are copied, hashed and written while they are in the CPU's cache
+_SCAN = 1 << 15
+_DATA, _ZEROS = 1, 2
+_ALIKE = re.compile(b"\x01+|\x02+")
 
-
-def _mapping_address(pid: int, name: str) -> int:
-    for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
-        span, _, offset, *_, path = line.split()
-        if path == name and int(offset, 16) == 0:
-            return int(span.partition("-")[0], 16)
-    raise VmError("the VMM has not mapped its memory image")
+Span = tuple[int, int]  # its first page, and the one after its last
 
 
 class ChangedPages:
     """A page stays private once written, so each is hashed to tell whether it has changed again."""
 
-    def __init__(self, pid: int, mapped_file: str, size: int) -> None:
-        self._pid, self._mapped_file, self._size = pid, mapped_file, size
+    def __init__(self, pid: int, address: int, size: int) -> None:
+        self._pid, self._address, self._pages = pid, address, size // _PAGE
         self._forget()
 
     def _forget(self) -> None:
-        self._hashes = mmap.mmap(-1, self._size // _PAGE * _HASH_SIZE, flags=mmap.MAP_PRIVATE)
+        self._hashes = mmap.mmap(-1, self._pages * _HASH_SIZE, flags=mmap.MAP_PRIVATE)
 
-    def _private_runs(self, address: int) -> Iterator[tuple[int, int]]:
-        pages = self._size // _PAGE
+    def _private_spans(self) -> Iterator[Span]:
         with opened(Path(f"/proc/{self._pid}/pagemap")) as pagemap:
-            entries = os.pread(pagemap, pages * 8, address // _PAGE * 8)
-        if len(entries) != pages * 8:
-            raise VmError("the VMM's memory has gone")
-        return (run.span() for run in _RUN.finditer(entries[7::8].translate(_IS_PRIVATE)))
+            for base in range(0, self._pages, _SCAN):
+                count = min(_SCAN, self._pages - base)
+                entries = os.pread(pagemap, count * 8, (self._address // _PAGE + base) * 8)
+                if len(entries) != count * 8:
+                    raise VmError("the VMM's memory has gone")
+                flags, end = entries[7::8].translate(_IS_PRIVATE) + b"\0", 0
+                while (first := flags.find(1, end)) >= 0:
+                    end = min(flags.find(0, first), first + _BATCH)
+                    yield base + first, base + end
 
-    def _changed(self, first: int, data: memoryview) -> bytearray:
-        """One byte for each page of `data`: 1 if it differs from when it was last seen."""
-        flags = bytearray(len(data) // _PAGE)
+    def _batches(self) -> Iterator[list[Span]]:
+        batch: list[Span] = []
+        pages = 0
+        for first, end in self._private_spans():
+            if pages + end - first > _BATCH:
+                yield batch
+                batch, pages = [], 0
+            batch.append((first, end))
+            pages += end - first
+        if batch:
+            yield batch
+
+    def _changes(self, first: int, data: memoryview) -> bytearray:
+        """One byte for each page of `data`: 0 if it is as it was last seen, and otherwise what it holds."""
+        hashes, flags = self._hashes, bytearray(len(data) // _PAGE)
         for number in range(len(flags)):
             digest = xxh3_128_digest(data[number * _PAGE : (number + 1) * _PAGE])
             at = (first + number) * _HASH_SIZE
-            if self._hashes[at : at + _HASH_SIZE] != digest:
-                self._hashes[at : at + _HASH_SIZE] = digest
-                flags[number] = 1
+            if hashes[at : at + _HASH_SIZE] != digest:
+                hashes[at : at + _HASH_SIZE] = digest
+                flags[number] = _ZEROS if digest == _ZEROS_HASH else _DATA
         return flags
 
-    def write(self, target: Path) -> None:
-        """Blocks. Writes the pages changed since the last call as a sparse file."""
-        address = _mapping_address(self._pid, self._mapped_file)
+    def _copy(self, output: int) -> Iterator[Run]:
+        buffer, position = bytearray(_BATCH * _PAGE), PACKED_DATA_START
+        view = memoryview(buffer)
+        for batch in self._batches():
+            ranges = [(self._address + first * _PAGE, (end - first) * _PAGE) for first, end in batch]
+            if not linux.read_process(self._pid, ranges, buffer):
+                raise VmError("the VMM's memory has gone")
+            read = packed = 0
+            for first, end in batch:
+                flags = self._changes(first, data := view[read : read + (end - first) * _PAGE])
+                for run in _ALIKE.finditer(flags):
+                    start, length = run.start() * _PAGE, len(run[0]) * _PAGE
+                    has_data = run[0][0] == _DATA
+                    yield first * _PAGE + start, length, position + packed if has_data else None
+                    if has_data and packed != read + start:
+                        view[packed : packed + length] = data[start : start + length]
+                    packed += length * has_data
+                read += len(data)
+            write_at(output, view[:packed], position)
+            position += packed
+
+    def write(self, target: Path) -> list[Run]:
+        """Blocks. Packs the pages changed since the last call into a new file."""
         try:
-            with (
-                opened(Path(f"/proc/{self._pid}/mem")) as memory,
-                opened(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as output,
-            ):
-                os.ftruncate(output, self._size)
-                for first, end in self._private_runs(address):
-                    data = memoryview(os.pread(memory, (end - first) * _PAGE, address + first * _PAGE))
-                    if len(data) != (end - first) * _PAGE:
-                        raise VmError("the VMM's memory has gone")
-                    for run in _RUN.finditer(self._changed(first, data)):
-                        start, stop = run.start() * _PAGE, run.end() * _PAGE
-                        write_at(output, data[start:stop], first * _PAGE + start)
+            with opened(target, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as output:
+                return list(self._copy(output))
         except BaseException:
             self._forget()
             raise

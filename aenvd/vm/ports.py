@@ -8,37 +8,17 @@ from itertools import cycle
 import trio
 
 from aenvd.errors import GuestError
+from aenvd.sockets import Wire
 from aenvd.vm.addresses import PUBLIC_NIC
-from aenvd.vm.link import Call, GuestOsError, Link
+from aenvd.vm.link import GuestOsError, Link
 from aenvd.vm.wire import Request
 
 _BETWEEN_TRIES = 0.25
 _NOT_LISTENING = (errno.ECONNREFUSED, errno.EADDRNOTAVAIL, errno.ENETUNREACH, errno.EAFNOSUPPORT)
 
 
-class _Pipe(trio.abc.Stream):
-    def __init__(self, call: Call) -> None:
-        self._stream, self._early = call.stream, bytes(call.decoder.pending)
-
-    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
-        await self._stream.send_all(data)
-
-    async def wait_send_all_might_not_block(self) -> None:
-        await self._stream.wait_send_all_might_not_block()
-
-    async def receive_some(self, max_bytes: int | None = None) -> bytes:
-        if not self._early:
-            return await self._stream.receive_some(max_bytes)
-        data = self._early[:max_bytes]
-        self._early = self._early[len(data) :]
-        return data
-
-    async def aclose(self) -> None:
-        await self._stream.aclose()
-
-
 @asynccontextmanager
-async def connected(link: Link, port: int, wait: float, *, loopback: bool) -> AsyncIterator[trio.abc.Stream]:
+async def connected(link: Link, port: int, wait: float, *, loopback: bool) -> AsyncIterator[Wire]:
     addresses = ["127.0.0.1", "::1", PUBLIC_NIC.guest] if loopback else [PUBLIC_NIC.guest]
     give_up = trio.current_time() + wait
     for tried, address in enumerate(cycle(addresses)):
@@ -56,7 +36,7 @@ async def connected(link: Link, port: int, wait: float, *, loopback: bool) -> As
                 if error.errno in _NOT_LISTENING:
                     continue
                 raise GuestError(f"cannot connect to the sandbox's {error}") from None
-            yield _Pipe(call)
+            yield Wire(call.stream.socket, bytes(call.decoder.pending))
             return
     # E2B's clients match on these words.
     raise GuestError(f"The sandbox is running but port is not open: nothing listens on {port}")

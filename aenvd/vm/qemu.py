@@ -6,8 +6,11 @@ import platform
 import re
 import shutil
 import socket
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+import struct
+import sys
+from array import array
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +19,18 @@ from attrs import frozen
 
 from aenvd.config import VmmName
 from aenvd.errors import SetupError, VmError
-from aenvd.files import MIB, storage_errors
+from aenvd.files import MIB, opened, storage_errors
 from aenvd.tasks import Lines, deadline, in_thread
 from aenvd.vm.addresses import LINK_NIC, PUBLIC_NIC, mac_for
-from aenvd.vm.jail import Jail
-from aenvd.vm.machine import IS_X86, Boot, Machine, VmSpec, kernel_arguments
+from aenvd.vm.jail import File, Jail
+from aenvd.vm.machine import IS_X86, Boot, Diff, Launched, Machine, Restore, Shape, kernel_arguments
 from aenvd.vm.pages import ChangedPages
 
 PROGRAM = f"qemu-system-{platform.machine()}"
 
-_MEMORY = "/memory"  # native/shared_memory.c knows this path
+_MEMORY, _PATCHES = "/memory", "/patches"  # native/qemu_shim.c knows these paths
+_PATCH = struct.Struct("=QQII")  # start, position, length, file
+_LONGEST_PATCH = 1 << 30
 _COMMAND_SECONDS = 120
 # x86-64-v2, which current distributions and wheels assume. Wider vectors emulate slowly.
 _EMULATED_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,-svm" if IS_X86 else "cortex-a72"
@@ -35,8 +40,8 @@ _BOARD = "microvm,pit=off,pic=off,rtc=on" if IS_X86 else "virt,gic-version=3"
 class _Monitor:
     """QMP, one command at a time."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._stream = trio.SocketStream(trio.socket.from_stdlib_socket(connection))
+    def __init__(self, connection: trio.socket.SocketType) -> None:
+        self._stream = trio.SocketStream(connection)
         self._lines = Lines(self._stream)
         self._lock = trio.Lock()
         self._last_id = 0
@@ -59,14 +64,10 @@ class _Monitor:
                 pass
             raise VmError(f"QEMU stopped during {command}")
 
-    def close(self) -> None:
-        self._stream.socket.close()
-
 
 class _QemuMachine(Machine):
-    def __init__(self, monitor: _Monitor, jail: Jail, memory_mib: int) -> None:
-        self._monitor, self._jail, self._memory_mib = monitor, jail, memory_mib
-        self._pages = ChangedPages(jail.pid, _MEMORY, memory_mib * MIB)
+    def __init__(self, monitor: _Monitor, pages: ChangedPages, memory_mib: int) -> None:
+        self._monitor, self._pages, self._memory_mib = monitor, pages, memory_mib
 
     async def pause(self) -> None:
         await self._monitor.execute("stop")
@@ -74,14 +75,14 @@ class _QemuMachine(Machine):
     async def resume(self) -> None:
         await self._monitor.execute("cont")
 
-    async def save(self, memory_file: str, state_file: str) -> None:
+    async def save(self, state_file: str, sparse_file: str, packed_file: Path) -> Diff:
         # Despite its name this needs no Xen. It is the one command that saves devices without memory.
         await self._monitor.execute("xen-save-devices-state", filename=state_file, live=False)
         with storage_errors("save the guest's memory"):
-            await in_thread(self._pages.write, self._jail.path(memory_file))
+            return Diff(packed_file, await in_thread(self._pages.write, packed_file))
 
     def save_estimate(self) -> int:
-        return self._jail.private_memory()
+        return 0
 
     async def set_balloon(self, mib: int) -> None:
         await self._monitor.execute("balloon", value=(self._memory_mib - mib) * MIB)
@@ -91,12 +92,70 @@ class _QemuMachine(Machine):
 
 
 @frozen
+class _LaunchedQemu:
+    _shape: Shape
+    _jail: Jail
+    _boot: Boot | None
+    _monitor: _Monitor
+    _gate: trio.socket.SocketType
+    _incoming: trio.socket.SocketType
+
+    def _furnish(self, drives: Sequence[Path], restore: Restore | None, undo: ExitStack) -> list[int]:
+        """Returns descriptors of the patches' files."""
+        jail, files = self._jail, self._shape.drive_files(drives)
+        if self._boot:
+            files |= {"/kernel": File(self._boot.kernel), "/initrd": File(self._boot.initrd)}
+        if restore:
+            jail.add_files({**files, _MEMORY: File(restore.memory)})
+            jail.add_content(_PATCHES, restore.patches.table)
+            return [undo.enter_context(opened(path)) for path in restore.patches.files]
+        # All zeros, and private, so that a boot's changed pages are found like a restore's.
+        jail.add_files(files)
+        jail.add_content(_MEMORY)
+        os.truncate(jail.path(_MEMORY), size := self._shape.memory_mib * MIB)
+        pieces = range(0, size, _LONGEST_PATCH)
+        jail.add_content(
+            _PATCHES, b"".join(_PATCH.pack(at, 0, min(size - at, _LONGEST_PATCH), 0) for at in pieces)
+        )
+        return []
+
+    async def run(self, drives: Sequence[Path], restore: Restore | None) -> Machine:
+        with ExitStack() as undo, storage_errors("furnish a jail"):
+            fds = await in_thread(self._furnish, drives, restore, undo)
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", fds))] if fds else []
+            with _talking("starting"):
+                await self._gate.sendmsg([b"!"], rights)
+        with self._gate, self._incoming, _talking("loading its state"):
+            if restore:
+                await trio.SocketStream(self._incoming).send_all(restore.device_state)
+            address = int.from_bytes(await _expect(self._gate, 8), sys.byteorder)
+        await self._monitor.execute("qmp_capabilities")
+        size = self._shape.memory_mib
+        return _QemuMachine(self._monitor, ChangedPages(self._jail.pid, address, size * MIB), size)
+
+
+@contextmanager
+def _talking(doing: str) -> Iterator[None]:
+    try:
+        yield
+    except (trio.BrokenResourceError, ConnectionError):
+        raise VmError(f"QEMU stopped while {doing}") from None
+
+
+async def _expect(gate: trio.socket.SocketType, size: int) -> bytes:
+    if len(data := await gate.recv(size)) != size:
+        raise trio.BrokenResourceError
+    return data
+
+
+@frozen
 class Qemu:
     program: Path
     version: str
     accelerated: bool
     shim: Path
     tsc_rate: Path
+    takes_patches: bool = True
 
     @property
     def name(self) -> VmmName:
@@ -116,38 +175,22 @@ class Qemu:
         version = re.findall(r"\d+\.\d+", output)[0]
         return cls(Path(program), version, accelerated, shim, tsc_rate)
 
-    def _furnish(self, spec: VmSpec, jail: Jail) -> None:
+    def _furnish(self, jail: Jail) -> None:
         for folder in ("/usr", "/lib", "/lib64"):
             jail.add_system_folder(Path(folder))
         for device in ("null", "urandom", "net/tun", *["kvm"] * self.accelerated):
             jail.add_device(f"/dev/{device}", Path("/dev") / device)
         jail.preload(self.shim)
-        for number, drive in enumerate(spec.drives):
-            jail.add_file(f"/drive{number}", drive.path, read_only=drive.read_only)
-        if isinstance(spec.start, Boot):
-            jail.add_file("/kernel", spec.start.kernel)
-            jail.add_file("/initrd", spec.start.initrd)
-            # A private mapping of zeros, so that a boot's changed pages are found like a restore's.
-            jail.add_file(_MEMORY, self._zeros(spec, jail))
-        else:
-            jail.add_file(_MEMORY, spec.start.memory)
 
-    def _zeros(self, spec: VmSpec, jail: Jail) -> Path:
-        path = jail.folder / "zeros"
-        path.touch()
-        path.chmod(0o444)
-        os.truncate(path, spec.memory_mib * MIB)
-        return path
-
-    def _options(self, spec: VmSpec) -> list[tuple[str, str]]:
+    def machine_options(self, shape: Shape) -> list[tuple[str, str]]:
         options = [
             ("-M", f"{_BOARD},memory-backend=ram,suppress-vmdesc=on"),
             # With a thread for each vCPU, QEMU can run stale code after the kernel has patched itself.
             ("-accel", "kvm" if self.accelerated else "tcg,thread=single,tb-size=64"),
             ("-cpu", "host" + ",-vmx,-svm" * IS_X86 if self.accelerated else _EMULATED_CPU),
-            ("-smp", str(spec.vcpus)),
-            ("-m", str(spec.memory_mib)),
-            ("-object", f"memory-backend-file,id=ram,mem-path={_MEMORY},size={spec.memory_mib}M,share=off"),
+            ("-smp", str(shape.vcpus)),
+            ("-m", str(shape.memory_mib)),
+            ("-object", f"memory-backend-file,id=ram,mem-path={_MEMORY},size={shape.memory_mib}M,share=off"),
             ("-global", "migration.send-configuration=off"),
             ("-global", "virtio-mmio.force-legacy=false"),
             ("-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny,resourcecontrol=deny"),
@@ -161,8 +204,8 @@ class Qemu:
                 ("-netdev", f"tap,id={nic.tap},ifname={nic.tap},script=no,downscript=no"),
                 ("-device", f"virtio-net-device,netdev={nic.tap},mac={mac_for(nic.guest)}"),
             ]
-        for number, drive in enumerate(spec.drives):
-            driver = "host_device" if drive.path.parent == Path("/dev") else "file"
+        for number, drive in enumerate(shape.drives):
+            driver = "host_device" if drive.is_device else "file"
             access = "read-only=on" if drive.read_only else "discard=unmap"
             options += [
                 (
@@ -188,42 +231,25 @@ class Qemu:
             ("-append", kernel_arguments(boot, *arguments)),
         ]
 
-    @asynccontextmanager
-    async def run(self, spec: VmSpec, jail: Jail) -> AsyncIterator[Machine]:
+    async def launch(self, shape: Shape, jail: Jail, boot: Boot | None) -> Launched:
         with storage_errors("furnish a jail"):
-            self._furnish(spec, jail)
-        with ExitStack() as undo:
-            control, their_control, state, their_state = (
-                undo.enter_context(end) for _ in range(2) for end in socket.socketpair()
+            self._furnish(jail)
+        with ExitStack() as theirs:
+            pairs = [socket.socketpair() for _ in range(3)]
+            control, gate, incoming = (
+                jail.closing.enter_context(trio.socket.from_stdlib_socket(ours)) for ours, _ in pairs
             )
+            fds = [theirs.enter_context(end).fileno() for _, end in pairs]
             options = [
-                *self._options(spec),
-                ("-chardev", f"socket,id=qmp,fd={their_control.fileno()}"),
+                *self.machine_options(shape),
+                ("-chardev", f"socket,id=qmp,fd={fds[0]}"),
                 ("-mon", "chardev=qmp,mode=control"),
+                *(await self._boot_options(boot) if boot else [("-incoming", f"fd:{fds[2]}")]),
             ]
-            if isinstance(spec.start, Boot):
-                options += await self._boot_options(spec.start)
-            else:
-                options.append(("-incoming", f"fd:{their_state.fileno()}"))
             command = [str(self.program), "-nodefaults", "-no-user-config", "-no-reboot"]
             command += [word for option in options for word in option]
-            monitor = _Monitor(control)
-            undo.callback(monitor.close)
-            fds = [their_control.fileno(), their_state.fileno()]
-            async with jail.running(command, confine=True, fds=fds):
-                their_control.close()
-                their_state.close()
-                if not isinstance(spec.start, Boot):
-                    await _send_state(state, spec.start.device_state)
-                await monitor.execute("qmp_capabilities")
-                while not (await monitor.execute("query-status"))["running"]:  # noqa: ASYNC110
-                    await trio.sleep(0.001)
-                yield _QemuMachine(monitor, jail, spec.memory_mib)
-
-
-async def _send_state(connection: socket.socket, state: bytes) -> None:
-    try:
-        async with trio.SocketStream(trio.socket.from_stdlib_socket(connection)) as stream:
-            await stream.send_all(state)
-    except trio.BrokenResourceError:
-        raise VmError("QEMU stopped while loading its state") from None
+            await jail.start(command, confine=True, fds=fds, AENV_GATE=str(fds[1]))
+        async with jail.watched():
+            with _talking("starting"):
+                await _expect(gate, 1)
+        return _LaunchedQemu(shape, jail, boot, _Monitor(control), gate, incoming)

@@ -161,7 +161,7 @@ async def test_websockets(daemon, box):
             await websocket.send_message(message)
             assert await websocket.get_message() == message
         await websocket.aclose(4321, "done")
-    await trio.to_thread.run_sync(eventually, lambda: box.files.exists("/tmp/closed"))
+    await trio.to_thread.run_sync(eventually, lambda: sh(box, "cat /tmp/closed || true"))
     assert box.files.read("/tmp/closed") == "4321"
     with pytest.raises(ConnectionRejected) as refusal:
         async with opened(b"9"):

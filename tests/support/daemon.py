@@ -104,6 +104,7 @@ class Daemon:
         with self.log_path.open("ab") as log:
             self.process = subprocess.Popen([*AENVD, "serve"], env=self.environment, stdout=log, stderr=log)
         eventually(self._is_ready, 3 * PATIENCE)
+        self.api.delete("/pools")
         self._idle = self._idle or leaks.inventory(self)
         return self
 
@@ -146,6 +147,8 @@ class Daemon:
         return [stop["cause"] for stop in self.api.get(f"/sandboxes/{sandbox.sandbox_id}/stops").json()]
 
     def vmm_pids(self):
+        """Those of sandboxes. The pools' are ended first."""
+        self.api.delete("/pools")
         return [pid for pid in leaks.children(self.process.pid) if not leaks.is_worker(pid)]
 
     def worker_pids(self):
@@ -171,6 +174,7 @@ class Daemon:
                 assert self.api.delete(f"/templates/{template['templateID']}").is_success
 
     def assert_nothing_leaked(self):
+        self.api.delete("/pools")
         give_up = time.monotonic() + PATIENCE / 2
         while (leaked := leaks.inventory(self) - self._idle) and time.monotonic() < give_up:
             time.sleep(0.05)

@@ -46,6 +46,16 @@ def _unnumbered(name):
     return re.sub(r"\d+", "N", name)
 
 
+def cgroups(daemon):
+    """Its sandboxes' own, in every hierarchy."""
+    [number] = [
+        name.rpartition("/")[2] for name in _descriptors(daemon.process.pid) if "/aenvd-nodes/" in name
+    ]
+    rows = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
+    own = {Path("/sys/fs/cgroup", kind, each.lstrip("/")) for _, kind, path in rows for each in (path, "")}
+    return [path for folder in own for path in folder.glob(f"aenvd-{number}/*/") if path.is_dir()]
+
+
 def _held(daemon):
     pid = daemon.process.pid
     yield from (f"process {'worker' if is_worker(child) else child}" for child in children(pid))
@@ -62,6 +72,7 @@ def _held(daemon):
     yield from (f"layer {path.name}" for path in daemon.layers.iterdir())
     node = (daemon.home / "node-id").read_text()
     yield from (f"pin {path.name}" for path in daemon.repository.glob(f"pins/{node}/*"))
+    yield from (f"cgroup {path.name}" for path in cgroups(daemon))
     if daemon.settings["block.device"] == "ublk":  # the host's list, which other tests must not share
         yield from (f"device {path.name}" for path in Path("/sys/class/ublk-char").glob("*"))
 

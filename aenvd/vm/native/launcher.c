@@ -3,6 +3,7 @@
  *   launcher STEP... -- PROGRAM ARGUMENT...
  *
  * The steps run in order, in a mount namespace of their own:
+ *   cgroup FILE             join the control group that FILE belongs to
  *   net FD                  join a network namespace
  *   bind|bind-ro FROM TO    bind-mount a file or directory
  *   preload LIBRARY         have the program load LIBRARY first
@@ -41,11 +42,10 @@ static void hold_lifeline(void)
         exit(125); /* the daemon went before the signal was armed */
 }
 
-/* Under memory pressure the kernel should take one sandbox, not the daemon and so all of them. */
-static void volunteer_for_oom(void)
+static void write_text(const char *path, const char *text)
 {
-    int fd = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
-    check(fd < 0 || write(fd, "1000", 4) < 0, "set", "oom_score_adj");
+    int fd = open(path, O_WRONLY | O_CLOEXEC);
+    check(fd < 0 || write(fd, text, strlen(text)) < 0, "write", path);
     close(fd);
 }
 
@@ -72,13 +72,16 @@ static void change_user(const char *number)
 int main(int argc, char **argv)
 {
     hold_lifeline();
-    volunteer_for_oom();
+    /* Under memory pressure the kernel should take one sandbox, not the daemon and so all of them. */
+    write_text("/proc/self/oom_score_adj", "1000");
     check(unshare(CLONE_NEWNS | CLONE_NEWIPC) || mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL), "unshare", "mounts");
     for (int i = 1; i + 1 < argc; i += 2) {
         const char *step = argv[i], *subject = argv[i + 1];
         if (!strcmp(step, "--")) {
             execv(subject, argv + i + 1);
             check(1, "run", subject);
+        } else if (!strcmp(step, "cgroup")) {
+            write_text(subject, "0");
         } else if (!strcmp(step, "net")) {
             check(setns(atoi(subject), CLONE_NEWNET) || close(atoi(subject)), "join", "the network");
         } else if (!strncmp(step, "bind", 4) && i + 2 < argc) {

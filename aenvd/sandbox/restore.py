@@ -1,0 +1,186 @@
+"""The one restore, of which every start is made."""
+
+import hashlib
+import math
+import mmap
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+
+import trio
+from attrs import Factory, frozen
+
+from aenvd import metrics
+from aenvd.errors import GuestError
+from aenvd.sandbox.berths import Berth, Kind
+from aenvd.sandbox.furnishing import furnish
+from aenvd.sandbox.guest import Guest
+from aenvd.sandbox.host import Host
+from aenvd.sandbox.instance import Instance, modules_for
+from aenvd.sandbox.mounts import Mounts
+from aenvd.sandbox.records import Options
+from aenvd.snap.devices import Export
+from aenvd.snap.manifest import Defaults, Memory, Snapshot
+from aenvd.snap.store import Holder
+from aenvd.tasks import background, deadline
+from aenvd.vm.egress import Egress
+from aenvd.vm.link import Link
+from aenvd.vm.machine import Boot, DriveKind, Patches, Restore, Shape, Vmm
+
+# Each costs a mapping or two, and a process may have 65,530.
+_MOST_PATCHES = 16384
+_LAYER_PAGE = 4096
+
+
+@frozen
+class Tenant:
+    """Whom an instance runs for."""
+
+    id: str
+    options: Options | None = None  # only a user's sandbox has them, and the extension hears of no other
+    defaults: Defaults | None = None  # in place of the snapshot's
+    offline: bool = False
+    operation: str = Factory(metrics.current_operation)
+
+
+class Vacancy:
+    """In place of a tenant. The guest is restored, and waits with its vCPUs stopped until it is let."""
+
+    def __init__(self) -> None:
+        self.ready, self._let = trio.Event(), trio.Event()
+
+    @property
+    def is_let(self) -> bool:
+        return self._let.is_set()
+
+    def let(self, tenant: Tenant) -> None:
+        self._tenant = tenant
+        self._let.set()
+
+    async def tenant(self) -> Tenant:
+        self.ready.set()
+        await self._let.wait()
+        metrics.name_operation(self._tenant.operation)
+        return self._tenant
+
+
+def identity_files(sandbox_id: str, environment: Mapping[str, str]) -> dict[str, bytes]:
+    """A program that was forked finds out here which sandbox it is now in."""
+    return {
+        "sandbox-id": f"{sandbox_id}\n".encode(),
+        "machine-id": f"{hashlib.sha256(sandbox_id.encode()).hexdigest()[:32]}\n".encode(),
+        "environment": "".join(f"{name}={value}\0" for name, value in environment.items()).encode(),
+    }
+
+
+def shape_of(origin: Snapshot, uses_ublk: bool) -> Shape:
+    assert origin.vcpus
+    assert origin.memory_mib
+    root, *others = (DriveKind(bool(disk.mount and disk.mount.read_only), uses_ublk) for disk in origin.disks)
+    return Shape(origin.vcpus, origin.memory_mib, (root, DriveKind(read_only=True, is_device=False), *others))
+
+
+async def _saved_memory(
+    host: Host, vmm: Vmm, memory: Memory, leases: AsyncExitStack
+) -> tuple[Export, Restore]:
+    """Where the VMM allows it, the upper layers are patched over the lowest, whose pages then stay shared."""
+    lowest, upper = memory.layers[:1], memory.layers[1:]
+    paths = tuple(path for layer in upper if (path := host.store.locate(layer).path))
+    table = None
+    if vmm.takes_patches and len(paths) == len(upper) and mmap.PAGESIZE == _LAYER_PAGE:
+        table = await host.devices.extents(upper, _MOST_PATCHES) if upper else b""
+    viewed = memory.layers if table is None else lowest
+    view = host.views.view(viewed, popular=memory.of_template and viewed == lowest)
+    export = await leases.enter_async_context(view)
+    patches = Patches()
+    if vmm.takes_patches:
+        # A gap that was left to the file would fill the page cache with zeros.
+        patches = Patches(await host.views.gaps(viewed) + (table or b""), paths if table else ())
+    return export, Restore(export.path, await host.store.read(memory.device_state), patches)
+
+
+async def _admit(
+    host: Host, tenant: Tenant, berth: Berth, egress: Egress, hooks: AsyncExitStack, *, boots: bool
+) -> str:
+    """Open the network as the tenant's policy allows. Returns the extension's arguments for the kernel."""
+    with metrics.phase("policy"):
+        if not tenant.offline:
+            await egress.open((tenant.options or Options()).egress)
+        if not tenant.options:
+            return ""
+        around = host.hooks.around_instance(tenant.id, tenant.options.extension, berth.slot, boots=boots)
+        return await hooks.enter_async_context(around)
+
+
+@asynccontextmanager
+async def running_instance(
+    host: Host, vmm: Vmm, origin: Snapshot, holder: Holder, tenant: Tenant | Vacancy, *, patience: float = 0
+) -> AsyncIterator[Instance]:
+    """Restore `origin`, or boot it if it has no memory, and yield once its agent has answered its tenant.
+
+    `holder` must hold the origin's blobs, and gains the new layers. If the VMM or a block worker fails,
+    the block raises VmmExited or StorageError. However it ends, nothing else is left.
+    """
+    patience = patience or host.config.envd.init_timeout_secs
+    kind, memory = Kind(vmm, shape_of(origin, host.devices.uses_ublk)), origin.memory
+    async with AsyncExitStack() as leases:
+        await host.devices.prefetch(origin)
+        with metrics.phase("berth"):
+            lease = host.berths.for_restore if memory else host.berths.for_boot
+            berth = await leases.enter_async_context(lease(kind))
+        slot, jail = berth.slot, berth.jail
+        egress = await leases.enter_async_context(host.network.egress(slot))
+        hooks, extra_arguments = await leases.enter_async_context(AsyncExitStack()), ""
+        if isinstance(tenant, Tenant):
+            extra_arguments = await _admit(host, tenant, berth, egress, hooks, boots=not memory)
+
+        with metrics.phase("disks"):
+            disks = [
+                await leases.enter_async_context(host.devices.disk(disk, slot.uid, holder))
+                for disk in origin.disks
+            ]
+            modules = await leases.enter_async_context(
+                host.views.view((modules_for(host, origin),), popular=True)
+            )
+        exports, restore = [disks[0].export, modules, *(disk.export for disk in disks[1:])], None
+        drives = [export.path for export in exports]
+        if memory:
+            with metrics.phase("memory"):
+                export, restore = await _saved_memory(host, vmm, memory, leases)
+            exports.append(export)
+
+        leases.push_async_callback(jail.kill)  # before its files are taken away
+        watchers = await leases.enter_async_context(background())
+        for export in exports:
+            watchers.start_soon(export.fault.raise_when_set)
+        for disk in disks:
+            watchers.start_soon(disk.keep_trimming)
+            jail.after_kill.append(disk.export.abandon_reads)
+
+        with deadline(patience, GuestError(f"the guest did not start within {patience:g} s")) as starting:
+            boot = Boot(
+                host.kit.folder / "kernel", host.kit.folder / "initrd", origin.runs_init, extra_arguments
+            )
+            launched = berth.launched or await vmm.launch(kind.shape, jail, boot)
+            async with jail.watched():
+                with metrics.phase("load"):
+                    vm = await launched.run(drives, restore)
+                with closing(Link(slot.socket)) as link:
+                    if isinstance(tenant, Vacancy):
+                        await link.hello({})
+                        await vm.pause()
+                        starting.deadline = math.inf
+                        tenant = await tenant.tenant()
+                        starting.deadline = trio.current_time() + patience
+                        await _admit(host, tenant, berth, egress, hooks, boots=False)
+                        await vm.resume()
+                    guest = Guest(link, tenant.defaults or origin.defaults)
+                    with metrics.phase("hello"):
+                        await link.hello(
+                            identity_files(tenant.id, guest.defaults.environment), booting=not memory
+                        )
+                    if not memory:
+                        await furnish(guest, origin)
+                    mounts = Mounts(link, host.volumes, (tenant.options or Options()).volumes)
+                    await mounts.start(memory.volumes if memory else {}, watchers)
+                    starting.deadline = math.inf
+                    yield Instance(vm, guest, egress, exports, jail, host, vmm, origin, holder, disks, mounts)

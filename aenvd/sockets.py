@@ -1,0 +1,103 @@
+"""A socket as a stream that yields to other tasks only when it must wait, and can be spliced."""
+
+import fcntl
+import os
+import socket
+from contextlib import ExitStack, suppress
+
+import trio
+from trio.lowlevel import checkpoint, wait_readable, wait_writable
+
+_PIECE, _PIPE_SIZE = 64 << 10, 1 << 20
+
+
+class Wire(trio.abc.HalfCloseableStream):
+    """Trio's own stream takes two turns of the scheduler for each call, which doubles a proxy's latency."""
+
+    def __init__(self, connection: trio.socket.SocketType, early: bytes = b"") -> None:
+        """`early` has been received already."""
+        self.socket, self.early = connection, early
+
+    def _fd(self) -> int:
+        if (fd := self.socket.fileno()) < 0:
+            raise trio.ClosedResourceError
+        return fd
+
+    async def receive_some(self, max_bytes: int | None = None) -> bytes:
+        if self.early:
+            data = self.early[:max_bytes]
+            self.early = self.early[len(data) :]
+            return data
+        while True:
+            await wait_readable(self._fd())
+            try:
+                return os.read(self._fd(), max_bytes or _PIECE)
+            except BlockingIOError:
+                continue
+            except OSError as error:
+                raise trio.BrokenResourceError from error
+
+    async def send_all(self, data: bytes | bytearray | memoryview) -> None:
+        while data:
+            try:
+                count = os.write(self._fd(), data)
+            except BlockingIOError:
+                await wait_writable(self._fd())
+            except OSError as error:
+                raise trio.BrokenResourceError from error
+            else:
+                data = memoryview(data)[count:]
+
+    async def wait_send_all_might_not_block(self) -> None:
+        await wait_writable(self._fd())
+
+    async def send_eof(self) -> None:
+        try:
+            self.socket.shutdown(socket.SHUT_WR)
+        except OSError as error:
+            raise trio.BrokenResourceError from error
+
+    async def aclose(self) -> None:
+        self.socket.close()
+        await checkpoint()
+
+    @property
+    def is_quiet(self) -> bool:
+        """Whether it is open, with nothing to read."""
+        try:
+            with suppress(BlockingIOError):
+                os.read(self._fd(), 1)
+                return False
+        except (OSError, trio.ClosedResourceError):
+            return False
+        return not self.early
+
+    async def splice_to(self, sink: "Wire", length: int) -> None:
+        """Pass on exactly that many bytes, with no copy."""
+        await sink.send_all(first := await self.receive_some(length) if self.early else b"")
+        with ExitStack() as undo:
+            outlet, inlet = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            for end in (outlet, inlet):
+                undo.callback(os.close, end)
+            with suppress(OSError):
+                fcntl.fcntl(inlet, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
+            try:
+                await self._pump(inlet, outlet, sink, length - len(first))
+            except OSError as error:
+                raise trio.BrokenResourceError from error
+
+    async def _pump(self, inlet: int, outlet: int, sink: "Wire", left: int) -> None:
+        while left:
+            await wait_readable(self._fd())
+            try:
+                held = os.splice(self._fd(), inlet, min(left, _PIPE_SIZE), flags=os.SPLICE_F_NONBLOCK)
+            except BlockingIOError:
+                continue
+            if not held:
+                raise trio.BrokenResourceError
+            left -= held
+            while held:
+                try:
+                    held -= os.splice(outlet, sink._fd(), held, flags=os.SPLICE_F_NONBLOCK)
+                except BlockingIOError:
+                    await wait_writable(sink._fd())

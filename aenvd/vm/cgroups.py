@@ -1,0 +1,157 @@
+"""A control group for each VMM, on cgroup v1 or v2, under the daemon's own so that its limits still hold."""
+
+import errno
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from attrs import frozen
+
+from aenvd.errors import VmError
+from aenvd.log import log
+
+_CONTROLLERS = ("cpu", "memory", "pids")
+_PERIOD = 100_000
+_DAEMON_LEAF = "daemon"
+
+
+@frozen
+class Limits:
+    cpus: float
+    memory: int
+    tasks: int
+
+
+@frozen
+class _Place:
+    mount: Path
+    own: Path
+    is_v2: bool
+
+
+def _own_places() -> dict[str, _Place]:
+    """By controller, where this process is."""
+    rows = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
+    paths = {controller: path for _, controllers, path in rows for controller in controllers.split(",")}
+    places = {}
+    for line in Path("/proc/self/mountinfo").read_text().splitlines():
+        _, _, _, root, mount, *_, kind, _, options = line.split()
+        if kind not in ("cgroup", "cgroup2"):
+            continue
+        is_v2 = kind == "cgroup2"
+        offered = (Path(mount) / "cgroup.controllers").read_text().split() if is_v2 else options.split(",")
+        for controller in set(offered).intersection(_CONTROLLERS):
+            with suppress(ValueError):  # this mount shows another part of the tree
+                own = Path(mount) / Path(paths["" if is_v2 else controller]).relative_to(root)
+                places[controller] = _Place(Path(mount), own, is_v2)
+    return places
+
+
+def _enable(folder: Path, controller: str) -> None:
+    (folder / "cgroup.subtree_control").write_text(f"+{controller}")
+
+
+def _parent_on_v2(place: _Place, controller: str) -> Path:
+    """There a group holds processes or has controlled children, never both. Only the root may."""
+    own = place.own
+    members = set((own / "cgroup.procs").read_text().split())
+    if members <= {str(os.getpid())}:
+        (own / _DAEMON_LEAF).mkdir(exist_ok=True)
+        (own / _DAEMON_LEAF / "cgroup.procs").write_text("0")
+    with suppress(OSError):
+        _enable(own, controller)
+        return own
+    _enable(place.mount, controller)  # it shares its group, with a login shell perhaps
+    return place.mount
+
+
+def _remove_tree(folder: Path) -> None:
+    for each in [*(child for child in folder.glob("*") if child.is_dir()), folder]:
+        with suppress(OSError):
+            each.rmdir()
+
+
+class Cgroups:
+    def __init__(self, folders: dict[str, Path], memory: _Place | None) -> None:
+        self._folders, self._memory = folders, memory
+
+    @contextmanager
+    def limited(self, name: str, limits: Limits) -> Iterator[list[Path]]:
+        """Yields the files to which a process writes 0 to join. It must have exited when the block ends."""
+        quota = int(limits.cpus * _PERIOD)
+        on_v1 = {
+            "cpu": ("cpu.cfs_quota_us", quota),
+            "memory": ("memory.limit_in_bytes", limits.memory),
+            "pids": ("pids.max", limits.tasks),
+        }
+        on_v2 = {**on_v1, "cpu": ("cpu.max", f"{quota} {_PERIOD}"), "memory": ("memory.max", limits.memory)}
+        with ExitStack() as undo:
+            entrances = {}
+            try:
+                for controller, parent in self._folders.items():
+                    folder, is_v2 = parent / name, (parent / "cgroup.controllers").exists()
+                    if folder not in entrances:
+                        folder.mkdir()
+                        undo.callback(_remove_group, folder)
+                        # On v1, a thread that moves only itself is spared a wait of many milliseconds.
+                        entrances[folder] = folder / ("cgroup.procs" if is_v2 else "tasks")
+                    file, value = (on_v2 if is_v2 else on_v1)[controller]
+                    _set_limit(folder / file, value)
+            except OSError as error:
+                raise VmError(f"could not make a cgroup: {error}") from error
+            yield list(entrances.values())
+
+    def memory_use(self) -> tuple[int, int] | None:
+        """What the daemon's own group cannot give back, and its limit, if it has one."""
+        if place := self._memory:
+            with suppress(OSError, ValueError, KeyError):  # "max" is no number
+                facts = dict(map(str.split, (place.own / "memory.stat").read_text().splitlines()))
+                if place.is_v2:
+                    return int(facts["anon"]) + int(facts["shmem"]), int(
+                        (place.own / "memory.max").read_text()
+                    )
+                return int(facts["total_rss"]) + int(facts["total_shmem"]), int(
+                    facts["hierarchical_memory_limit"]
+                )
+        return None
+
+
+def _set_limit(file: Path, value: object) -> None:
+    try:
+        file.write_text(str(value))
+    except OSError as error:
+        # On v1 a quota cannot pass the parent's, which then binds anyway.
+        if (error.errno, file.name) != (errno.EINVAL, "cpu.cfs_quota_us"):
+            raise
+
+
+def _remove_group(folder: Path) -> None:
+    with suppress(OSError):  # the next start clears away what is left
+        folder.rmdir()
+
+
+@contextmanager
+def open_cgroups(name: str, *, enabled: bool) -> Iterator[Cgroups]:
+    """Call it before starting any other process. A controller that cannot be used gets a warning."""
+    places = _own_places()
+    folders: dict[str, Path] = {}
+    with ExitStack() as undo:
+        for controller in _CONTROLLERS if enabled else ():
+            try:
+                if not (place := places.get(controller)):
+                    raise OSError(errno.ENOENT, "it is not mounted")
+                folder = (_parent_on_v2(place, controller) if place.is_v2 else place.own) / name
+                if folder not in folders.values():
+                    _remove_tree(folder)
+                    folder.mkdir(exist_ok=True)
+                    undo.callback(_remove_tree, folder)
+                if place.is_v2:
+                    _enable(folder, controller)
+                folders[controller] = folder
+            except OSError as error:
+                log.warning(
+                    f"sandboxes have no {controller} limit, as that cgroup controller cannot be used "
+                    f"({error.strerror}); in a container, mount /sys/fs/cgroup writable"
+                )
+        yield Cgroups(folders, places.get("memory"))

@@ -1,0 +1,117 @@
+/* Preloaded into QEMU, to do three things that it has no option for.
+ *
+ * It starts before its files are known. At its first open of one it says so on the descriptor that
+ * AENV_GATE names, and waits there for the answer.
+ *
+ * Its memory is a private mapping of /memory with patches mapped over it: ranges of the files that came
+ * with that answer, and zeros. /patches lists them. The mapping's address goes back through the gate.
+ *
+ * /memory can be read-only. QEMU opens even a privately mapped image for writing, and its balloon punches
+ * holes in it, which would corrupt every sibling. Here punching it does nothing; QEMU goes on to drop its
+ * private pages, which is what frees the memory. If a QEMU ever gets past these wrappers, the read-only
+ * mount makes it fail rather than corrupt. */
+#define _GNU_SOURCE
+
+#include <linux/fcntl.h>
+#include <linux/mman.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <sys/types.h>
+#include <unistd.h>
+
+#define MOST_FILES 253 /* that one message can carry */
+#define READ_WRITE 3
+
+struct patch {
+    uint64_t start, position; /* a position of 0 stands for zeros */
+    uint32_t length, file;    /* files count from 1 */
+};
+
+static int gate = -1, memory = -1, files[MOST_FILES];
+static size_t file_count;
+
+static void check(long failed, const char *doing)
+{
+    if (failed) {
+        fprintf(stderr, "shim: %s: %m\n", doing);
+        _exit(125);
+    }
+}
+
+/* Huge pages would turn a guest's small write into 2 MiB of private memory. */
+__attribute__((constructor)) static void use_small_pages(void)
+{
+    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
+}
+
+static void wait_at_gate(void)
+{
+    char byte = 0;
+    _Alignas(struct cmsghdr) char control[CMSG_SPACE(sizeof files)];
+    struct msghdr message = {
+        .msg_iov = &(struct iovec){&byte, 1}, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
+    gate = atoi(getenv("AENV_GATE"));
+    check(write(gate, &byte, 1) != 1 || recvmsg(gate, &message, 0) != 1, "wait for the files");
+    struct cmsghdr *rights = CMSG_FIRSTHDR(&message);
+    if (rights) {
+        file_count = (rights->cmsg_len - CMSG_LEN(0)) / sizeof *files;
+        memcpy(files, CMSG_DATA(rights), file_count * sizeof *files);
+    }
+}
+
+int open64(const char *path, int flags, mode_t mode)
+{
+    int is_memory = !strcmp(path, "/memory");
+    if (gate < 0 && (is_memory || !strncmp(path, "/drive", 6)))
+        wait_at_gate();
+    int fd = syscall(SYS_openat, AT_FDCWD, path, is_memory ? flags & ~O_ACCMODE : flags, mode);
+    if (is_memory)
+        memory = fd;
+    return fd;
+}
+
+/* What _FORTIFY_SOURCE turns a two-argument open into. */
+int __open64_2(const char *path, int flags)
+{
+    return open64(path, flags, 0);
+}
+
+static void apply_patches(uint64_t address, size_t size)
+{
+    FILE *list = fopen("/patches", "r");
+    check(!list, "open the patches");
+    for (struct patch patch; fread(&patch, sizeof patch, 1, list);) {
+        check(patch.start > size || patch.length > size - patch.start, "fit a patch in the memory");
+        check(patch.position && patch.file - 1 >= file_count, "find a patch's file");
+        int flags = MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE | (patch.position ? 0 : MAP_ANONYMOUS);
+        int fd = patch.position ? files[patch.file - 1] : -1;
+        check(syscall(SYS_mmap, address + patch.start, (size_t)patch.length, READ_WRITE, flags, fd, patch.position) < 0,
+              "map a patch");
+    }
+    fclose(list);
+    while (file_count)
+        close(files[--file_count]);
+    check(write(gate, &address, sizeof address) != sizeof address || close(gate), "report the memory's address");
+}
+
+void *mmap64(void *wanted, size_t size, int protection, int flags, int fd, off_t offset)
+{
+    long address = syscall(SYS_mmap, wanted, size, protection, flags, fd, offset);
+    if (fd >= 0 && fd == memory && protection == READ_WRITE && address != -1) {
+        memory = -1;
+        apply_patches(address, size);
+    }
+    return (void *)address;
+}
+
+int fallocate64(int fd, int mode, off_t offset, off_t length)
+{
+    if ((syscall(SYS_fcntl, fd, F_GETFL) & O_ACCMODE) == O_RDONLY)
+        return 0;
+    return syscall(SYS_fallocate, fd, mode, offset, length);
+}

@@ -1,0 +1,120 @@
+"""The API over plain HTTP, with little work of its own to show in a timing."""
+
+import http.client
+import json
+import struct
+import threading
+import time
+from collections.abc import Callable, Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from tests.support.daemon import KEY, PATIENCE, Daemon, eventually
+
+
+class Box(NamedTuple):
+    id: str
+    token: str
+
+
+def milliseconds(action: Callable[..., object], *arguments: object) -> float:
+    began = time.perf_counter()
+    action(*arguments)
+    return 1000 * (time.perf_counter() - began)
+
+
+class Client:
+    """For one thread. As in E2B's SDKs, the control plane and the sandboxes get a connection each."""
+
+    def __init__(self, daemon: Daemon) -> None:
+        self.daemon = daemon
+        self._control, self._envd = (
+            http.client.HTTPConnection("127.0.0.1", daemon.port, timeout=20 * PATIENCE) for _ in range(2)
+        )
+
+    def _exchange(self, over: http.client.HTTPConnection, *request: Any, headers: Mapping[str, str]) -> bytes:
+        over.request(*request, headers=headers)
+        response = over.getresponse()
+        content = response.read()
+        if response.status >= 300:
+            raise RuntimeError(f"{request[:2]} answered {response.status}: {content.decode()}")
+        return content
+
+    def raw(self, method: str, path: str, **fields: object) -> bytes:
+        headers = {"X-API-Key": KEY, "Content-Type": "application/json"}
+        body = json.dumps(fields).encode() if fields else None
+        return self._exchange(self._control, method, path, body, headers=headers)
+
+    def call(self, method: str, path: str, **fields: object) -> Any:
+        return json.loads(self.raw(method, path, **fields) or "null")
+
+    def create(self, template: str = "base") -> Box:
+        made = self.call("POST", "/v2/sandboxes", templateID=template, timeout=86400)
+        return Box(made["sandboxID"], made["envdAccessToken"])
+
+    def pause(self, box: Box) -> None:
+        self.call("POST", f"/sandboxes/{box.id}/pause")
+
+    def resume(self, box: Box) -> None:
+        self.call("POST", f"/sandboxes/{box.id}/connect", timeout=86400)
+
+    def snapshot(self, box: Box, **fields: object) -> str:
+        return str(self.call("POST", f"/sandboxes/{box.id}/snapshots", **fields)["snapshotID"])
+
+    def fork(self, box: Box, count: int, **fields: object) -> list[Box]:
+        children = self.call("POST", f"/sandboxes/{box.id}/fork", count=count, timeout=86400, **fields)
+        return [Box(each["sandbox"]["sandboxID"], each["sandbox"]["envdAccessToken"]) for each in children]
+
+    def kill(self, *boxes: Box) -> None:
+        for box in boxes:
+            self.call("DELETE", f"/sandboxes/{box.id}")
+
+    def _rpc(self, box: Box, method: str, kind: str, body: bytes) -> bytes:
+        headers = {"E2b-Sandbox-Id": box.id, "X-Access-Token": box.token, "Content-Type": kind}
+        return self._exchange(self._envd, "POST", method, body, headers=headers)
+
+    def run(self, box: Box, *argv: str) -> None:
+        message = json.dumps({"process": {"cmd": argv[0], "args": argv[1:]}, "stdin": False}).encode()
+        enveloped = struct.pack(">BI", 0, len(message)) + message
+        events = self._rpc(box, "/process.Process/Start", "application/connect+json", enveloped)
+        if b'"exitCode":0,' not in events:
+            raise RuntimeError(f"{argv} failed: {events[-500:]!r}")
+
+    def sh(self, box: Box, script: str) -> None:
+        self.run(box, "/bin/sh", "-c", script)
+
+    def touch(self, box: Box) -> None:
+        """The least request that the guest itself must answer."""
+        self._rpc(box, "/process.Process/List", "application/json", b"{}")
+
+    def stall(self, box: Box, action: Callable[[], object]) -> float:
+        """The longest that the guest went without answering during the action, in milliseconds."""
+        prober, answers, done = Client(self.daemon), [], threading.Event()
+
+        def probe() -> None:
+            while True:
+                is_last = done.is_set()
+                prober.touch(box)
+                answers.append(time.perf_counter())
+                if is_last:
+                    return
+                time.sleep(0.001)
+
+        (thread := threading.Thread(target=probe)).start()
+        eventually(lambda: len(answers) > 5)
+        first = len(answers) - 1
+        action()
+        done.set()
+        thread.join()
+        return 1000 * max(later - earlier for earlier, later in pairwise(answers[first:]))
+
+    def settle(self) -> None:
+        """Wait until the pools are full, and so the node has nothing to do."""
+        eventually(
+            lambda: all(pool["spares"] >= pool["target"] for pool in self.call("GET", "/pools").values()), 600
+        )
+        time.sleep(0.3)
+
+    def counter(self, series: str) -> float:
+        lines = self.raw("GET", "/metrics").decode().splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(series))

@@ -1,0 +1,111 @@
+"""How many sandboxes fit: the host memory that they use, and what many of them cost the daemon."""
+
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import psutil
+from attrs import evolve
+
+from aenvd.files import MIB
+from aenvd.sandbox.records import Records
+from aenvd.snap.catalog import random_id
+from bench.client import Box, Client, milliseconds
+from bench.rows import Row
+from bench.setting import Bench
+
+
+def _free_mib() -> float:
+    return psutil.virtual_memory().free / MIB
+
+
+@contextmanager
+def _restarted_cold(client: Client) -> Iterator[tuple[Client, float]]:
+    """Also yields what was free with no daemon, and nothing in the page cache."""
+    client.daemon.stop()
+    os.sync()
+    Path("/proc/sys/vm/drop_caches").write_text("3")
+    time.sleep(1)
+    free = _free_mib()
+    yield Client(client.daemon.start()), free
+
+
+def _overcommit(bench: Bench, name: str, count: int, free_before: float, bound: float) -> Row:
+    used = max(free_before - _free_mib(), 1)
+    return Row(f"Overcommit, {count} {name}", "MiB", [count * bench.guest_mib], [used], "at least", bound)
+
+
+def _cpu_seconds(client: Client) -> float:
+    pids = [client.daemon.process.pid, *client.daemon.worker_pids()]
+    return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+
+
+def idle(bench: Bench) -> Iterator[Row]:
+    count, seconds = bench.scaled(100, 2), bench.scaled(30)
+    with bench.node() as warm, _restarted_cold(warm) as (client, free):
+        for _ in range(count):
+            client.create()
+        client.settle()
+        time.sleep(seconds)
+        yield _overcommit(bench, "idle", count, free, 20)
+        before = _cpu_seconds(client)
+        time.sleep(2 * seconds)
+        used = (_cpu_seconds(client) - before) / (2 * seconds)
+        yield Row(f"The daemon's CPU, {count} idle", "% of a core", [100 * used], [100], "at most", 0.02)
+
+
+def after_work(bench: Bench) -> Iterator[Row]:
+    count, mib = bench.scaled(20), bench.scaled(300, 3)
+
+    def work(box: Box) -> None:
+        Client(client.daemon).sh(box, f"cat data/* > /dev/null && python3 -c 'b\"x\" * ({mib} << 20)'")
+
+    with bench.node() as warm:
+        script = (
+            f"mkdir data; head -c 1M /dev/urandom > seed; for n in $(seq {mib}); do cp seed data/$n; done"
+        )
+        warm.sh(box := warm.create(), script)
+        template = warm.snapshot(box, memory=False)
+        warm.kill(box, warm.create(template))
+        with _restarted_cold(warm) as (client, free), ThreadPoolExecutor(os.cpu_count()) as threads:
+            list(threads.map(work, [client.create(template) for _ in range(count)]))
+            time.sleep(bench.scaled(120))
+            yield _overcommit(bench, "two minutes after work", count, free, 12)
+
+
+def after_turns(bench: Bench) -> Iterator[Row]:
+    count, turns = bench.scaled(50), bench.scaled(10)
+    with bench.node() as warm, _restarted_cold(warm) as (client, free):
+        boxes = [client.create() for _ in range(count)]
+        for box in boxes * turns:
+            client.run(box, "/bin/bash", "-l", "-c", "date >> turns; ls /usr/bin | wc -l")
+            client.pause(box)
+            client.resume(box)
+        client.settle()
+        yield _overcommit(bench, f"after {turns} turns", count, free, 12)
+
+
+def _with_paused(client: Client, count: int) -> tuple[Client, Box]:
+    """One is paused, and the rest are copies of its record."""
+    client.pause(box := client.create())
+    client.daemon.stop()
+    with closing(Records(client.daemon.records.parent)) as records:
+        [record] = records.load()
+        for _ in range(count - 1):
+            records.save(evolve(record, id=random_id()))
+    return Client(client.daemon.start()), box
+
+
+def many_paused(bench: Bench) -> Iterator[Row]:
+    count = bench.scaled(10_000, 200)
+    with bench.node() as first, bench.node() as second:
+        nodes = [_with_paused(first, count), _with_paused(second, 100)]
+        for name, path in {"Get": "/sandboxes/{}", "A page of the list": "/v2/sandboxes"}.items():
+            pairs = [
+                [milliseconds(client.raw, "GET", path.format(box.id)) for client, box in nodes]
+                for _ in range(bench.scaled(300, 3))
+            ]
+            yield Row(f"{name}, {count} paused", "ms", *zip(*pairs, strict=True), "at most", 1.5)

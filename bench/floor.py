@@ -1,0 +1,194 @@
+"""The floor: the least script that drives a VMM from a snapshot to its agent's first reply.
+
+Its namespaces and its files, all plain ones, are made before the clock starts. It confines nothing.
+"""
+
+import json
+import os
+import shutil
+import socket
+import stat
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from aenvd.files import MIB, opened
+from aenvd.sandbox.restore import shape_of
+from aenvd.snap.blobs import blob_key
+from aenvd.snap.layer import local_files, unpack_layers
+from aenvd.snap.manifest import Blob, Snapshot
+from aenvd.vm.addresses import AGENT_PORT, LINK_NIC, PUBLIC_NIC, mac_for
+from aenvd.vm.namespaces import inside
+from aenvd.vm.qemu import PROGRAM, Qemu
+from aenvd.vm.wire import Field, Fields, FrameDecoder, Reply, Request, encode_fields, encode_frame
+from tests.support.daemon import PATIENCE, Daemon
+
+_EPOCH = 1
+
+
+def _new_namespace() -> int:
+    commands = [
+        command
+        for nic in (PUBLIC_NIC, LINK_NIC)
+        for command in (
+            f"tuntap add {nic.tap} mode tap",
+            f"link set {nic.tap} address {mac_for(nic.host)} up",
+            f"address add {nic.host}/30 dev {nic.tap}",
+            f"neighbour add {nic.guest} lladdr {mac_for(nic.guest)} dev {nic.tap}",
+        )
+    ]
+    with inside(None):
+        subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
+        return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+
+
+class Agent:
+    def __init__(self) -> None:
+        while True:
+            with suppress(TimeoutError):  # a packet that comes before the tap is open is lost
+                self.socket = socket.create_connection((LINK_NIC.guest, AGENT_PORT), timeout=PATIENCE / 60)
+                break
+        self.socket.settimeout(PATIENCE)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._decoder = FrameDecoder()
+        self.ask(Request.HELLO, time.time_ns(), os.urandom(32), [])
+
+    def ask(self, kind: Request, *fields: Field) -> Fields:
+        self.socket.sendall(encode_frame(kind, encode_fields((_EPOCH, *fields))))
+        while True:
+            while not (frame := self._decoder.next_frame()):
+                if not (data := self.socket.recv(1 << 16)):
+                    raise RuntimeError("the agent hung up")
+                self._decoder.pending += data
+            if frame[0] is Reply.FAILED:
+                raise OSError(frame[1].number(), f"the agent refused {kind.name}")
+            if frame[0] is Reply.DONE:
+                return frame[1]
+
+    def run(self, *argv: str) -> None:
+        program = (b"", list(argv), ["PATH=/usr/bin"], "/home/user")
+        if status := self.ask(Request.SPAWN, program, (1000, 1000, [1000]), 0, (0, 0), 0).number():
+            raise RuntimeError(f"{argv} ended with status {status}")
+
+
+class _QemuRun:
+    def __init__(self, floor: "Floor", undo: ExitStack) -> None:
+        self._control, theirs = (undo.enter_context(end) for end in socket.socketpair())
+        state = undo.enter_context(opened(floor.folder / "state"))
+        command = [
+            *floor.command,
+            "-chardev",
+            f"socket,id=qmp,fd={theirs.fileno()}",
+            "-mon",
+            "qmp,mode=control",
+        ]
+        floor.spawn([*command, "-incoming", f"fd:{state}"], undo, theirs.fileno(), state)
+        theirs.close()
+        self._replies = undo.enter_context(self._control.makefile())
+        self._execute("qmp_capabilities")
+
+    def _execute(self, command: str, *fds: int, **arguments: object) -> Any:
+        socket.send_fds(
+            self._control, [json.dumps({"execute": command, "arguments": arguments}).encode()], fds
+        )
+        while "return" not in (reply := json.loads(self._replies.readline())):
+            if "error" in reply:
+                raise RuntimeError(f"QEMU refused {command}: {reply}")
+        return reply["return"]
+
+    def save_everything(self, target: Path) -> None:
+        self._execute("migrate-set-parameters", **{"max-bandwidth": 1 << 40})
+        self._execute("stop")
+        with opened(target, os.O_WRONLY | os.O_CREAT) as fd:
+            self._execute("getfd", fd, fdname="target")
+        self._execute("migrate", uri="fd:target")
+        while (status := self._execute("query-migrate").get("status")) != "completed":
+            if status == "failed":
+                raise RuntimeError("QEMU could not save its guest")
+            time.sleep(0.002)
+
+
+class _FirecrackerRun:
+    def __init__(self, floor: "Floor", undo: ExitStack) -> None:
+        name = f"{os.urandom(4).hex()}.sock"
+        floor.spawn([*floor.command, "--api-sock", f"/{name}"], undo)
+        self._control = undo.enter_context(socket.socket(socket.AF_UNIX))
+        while self._control.connect_ex(str(floor.folder / name)):
+            time.sleep(0.0002)
+        memory = {"backend_type": "File", "backend_path": "/memory"}
+        self._request("PUT /snapshot/load", snapshot_path="/state", mem_backend=memory, resume_vm=True)
+
+    def _request(self, line: str, **fields: object) -> None:
+        body = json.dumps(fields)
+        self._control.sendall(f"{line} HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        if not (reply := self._control.recv(4096)).startswith(b"HTTP/1.1 204"):
+            raise RuntimeError(f"Firecracker refused {line}: {reply!r}")
+
+    def save_everything(self, target: Path) -> None:
+        self._request("PATCH /vm", state="Paused")
+        self._request("PUT /snapshot/create", snapshot_path="/saved-state", mem_file_path=f"/{target.name}")
+
+
+class Floor:
+    def __init__(self, daemon: Daemon, snapshot: Snapshot, folder: Path) -> None:
+        self.folder, self._daemon = folder, daemon
+        assert snapshot.memory
+        vmm, version = snapshot.memory.compatibility.vmm.split()
+        stacks = {"drive0": snapshot.disks[0].layers, "drive1": (snapshot.memory.modules,)}
+        for name, layers in {**stacks, "memory": snapshot.memory.layers}.items():
+            with local_files(map(self._path, layers)) as files:
+                unpack_layers(files, folder / name)
+        shutil.copy(self._path(snapshot.memory.device_state), folder / "state")
+        assert (folder / "memory").stat().st_size == (snapshot.memory_mib or 0) * MIB
+        self._run = _FirecrackerRun if vmm == "firecracker" else _QemuRun
+        self.command = self._firecracker() if vmm == "firecracker" else self._qemu(vmm, version, snapshot)
+        os.sync()
+
+    def _path(self, blob: Blob) -> Path:
+        return (
+            self._daemon.layers / blob.name
+            if blob.is_local
+            else self._daemon.repository / blob_key(blob.name)
+        )
+
+    def _qemu(self, vmm: str, version: str, snapshot: Snapshot) -> list[str]:
+        qemu = Qemu(Path(PROGRAM), version, vmm == "qemu-kvm", Path(), Path())
+        options = qemu.machine_options(shape_of(snapshot, uses_ublk=False))
+        words = [
+            word.replace("=/", f"={self.folder}/")
+            for each in options
+            if each[0] != "-sandbox"
+            for word in each
+        ]
+        return [PROGRAM, "-nodefaults", "-no-user-config", "-no-reboot", *words]
+
+    def _firecracker(self) -> list[str]:
+        """Its saved state names the drives by absolute paths, so it needs a root of its own."""
+        shutil.copy(self._daemon.settings["firecracker.binary_path"], self.folder / "firecracker")
+        (self.folder / "dev/net").mkdir(parents=True)
+        for device in ("dev/kvm", "dev/net/tun", "dev/urandom"):
+            os.mknod(self.folder / device, stat.S_IFCHR | 0o600, Path("/", device).stat().st_rdev)
+        return ["chroot", str(self.folder), "/firecracker"]
+
+    def spawn(self, command: list[str], undo: ExitStack, *fds: int) -> None:
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, pass_fds=fds)
+        undo.enter_context(process)
+        undo.callback(process.kill)
+
+    @contextmanager
+    def namespaces(self, count: int = 1) -> Iterator[list[int]]:
+        with ExitStack() as undo:
+            made = [_new_namespace() for _ in range(count)]
+            for namespace in made:
+                undo.callback(os.close, namespace)
+            time.sleep(0.2)  # for the kernel to finish with the last ones
+            yield made
+
+    def start(self, namespace: int, undo: ExitStack) -> tuple[_QemuRun | _FirecrackerRun, Agent]:
+        with inside(namespace):
+            run, agent = self._run(self, undo), Agent()
+        undo.enter_context(agent.socket)
+        return run, agent
