@@ -94,6 +94,7 @@ class MachineConfig:
     vcpu_count: VcpuCount = 2
     mem_size_mib: MemoryMib = 1024
     disk_size_mib: DiskMib = 16384
+    kernel_args: str = ""
 
 
 @frozen

@@ -11,7 +11,7 @@ import stat
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -47,11 +47,7 @@ def _new_namespace() -> int:
 
 class Agent:
     def __init__(self) -> None:
-        while True:
-            with suppress(TimeoutError):  # a packet that comes before the tap is open is lost
-                self.socket = socket.create_connection((LINK_NIC.guest, AGENT_PORT), timeout=PATIENCE / 60)
-                break
-        self.socket.settimeout(PATIENCE)
+        self.socket = socket.create_connection((LINK_NIC.guest, AGENT_PORT), timeout=PATIENCE)
         self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._decoder = FrameDecoder()
         self.ask(Request.HELLO, time.time_ns(), os.urandom(32), [])

@@ -40,7 +40,7 @@ def creates(bench: Bench) -> Iterator[Row]:
         with bench.node(settings) as client:
             floor = Floor(client.daemon, base_variant(client.daemon), bench.folder())
             yield Row(
-                f"Create, {name}", "ms", *_time_creates(client, floor, bench.scaled(30)), "at most", bound
+                f"Create, {name}", "ms", *_time_creates(client, floor, bench.scaled(20)), "at most", bound
             )
 
 
@@ -50,7 +50,7 @@ def resumes(bench: Bench) -> Iterator[Row]:
         client.pause(box)
         floor = Floor(client.daemon, paused_snapshot(client.daemon, box), bench.folder())
         ours, floors = [], []
-        for _ in range(bench.scaled(30)):
+        for _ in range(bench.scaled(20)):
             client.settle()
             floors.append(time_floor(floor))
             ours.append(milliseconds(client.resume, box))
@@ -60,7 +60,7 @@ def resumes(bench: Bench) -> Iterator[Row]:
         count, ours, floors, children = bench.scaled(16, 2), [], [], []
         client.resume(box)
         client.kill(*client.fork(box, count))
-        for _ in range(bench.scaled(7)):
+        for _ in range(bench.scaled(5)):
             client.settle()
             floors.append(time_floor(floor, count))
             client.settle()

@@ -29,6 +29,8 @@ from aenvd.vm.machine import Boot, DriveKind, Patches, Restore, Shape, Vmm
 # Each costs a mapping or two, and a process may have 65,530.
 _MOST_PATCHES = 16384
 _LAYER_PAGE = 4096
+# As long as a real ID, which the agent can then write over it.
+NOBODY = "0" * 20
 
 
 @frozen
@@ -157,6 +159,7 @@ async def running_instance(
             jail.after_kill.append(disk.export.abandon_reads)
 
         with deadline(patience, GuestError(f"the guest did not start within {patience:g} s")) as starting:
+            extra_arguments = f"{host.config.machine.kernel_args} {extra_arguments}"
             boot = Boot(
                 host.kit.folder / "kernel", host.kit.folder / "initrd", origin.runs_init, extra_arguments
             )
@@ -166,7 +169,9 @@ async def running_instance(
                     vm = await launched.run(drives, restore)
                 with closing(Link(slot.socket)) as link:
                     if isinstance(tenant, Vacancy):
-                        await link.hello({})
+                        # Twice, so that the tenant's takes no path that is still cold.
+                        for variables in ({"": ""}, origin.defaults.environment):
+                            await link.hello(identity_files(NOBODY, variables))
                         await vm.pause()
                         starting.deadline = math.inf
                         tenant = await tenant.tenant()

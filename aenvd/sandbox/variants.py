@@ -8,7 +8,7 @@ from aenvd.errors import InvalidRequest, StepFailed, Unauthenticated
 from aenvd.sandbox.guest import Guest, in_shell
 from aenvd.sandbox.host import Host, compatibility
 from aenvd.sandbox.rebooting import check_memory_can_run
-from aenvd.sandbox.restore import Tenant, running_instance
+from aenvd.sandbox.restore import NOBODY, Tenant, running_instance
 from aenvd.sandbox.startup import Report, run_command, silently, start_up
 from aenvd.snap.catalog import derived_key
 from aenvd.snap.manifest import Snapshot
@@ -29,9 +29,8 @@ def sized(
 
 
 def variant_key(host: Host, vmm: Vmm, disk: Snapshot) -> str:
-    return derived_key(
-        "variant", disk.id, disk.vcpus, disk.memory_mib, astuple(compatibility(vmm)), host.kit.id
-    )
+    boot = (astuple(compatibility(vmm)), host.kit.id, host.config.machine.kernel_args)
+    return derived_key("variant", disk.id, disk.vcpus, disk.memory_mib, *boot)
 
 
 async def _run_a_shell(guest: Guest) -> None:
@@ -44,7 +43,7 @@ async def _with_prefetch(host: Host, vmm: Vmm, variant: Snapshot, holder: Holder
     """A trial start shows which chunks another node will need first."""
     if all(host.store.locate(blob).path for blob in variant.blobs()):
         return variant
-    async with running_instance(host, vmm, variant, holder, Tenant("template", offline=True)) as instance:
+    async with running_instance(host, vmm, variant, holder, Tenant(NOBODY, offline=True)) as instance:
         await _run_a_shell(instance.guest)
         traces = [await export.touched() for export in instance.exports]
     assert variant.memory
@@ -56,7 +55,7 @@ async def make_variant(
     host: Host, vmm: Vmm, disk: Snapshot, holder: Holder, report: Report = silently
 ) -> Snapshot:
     """Returns it published."""
-    async with running_instance(host, vmm, disk, holder, Tenant("template")) as instance:
+    async with running_instance(host, vmm, disk, holder, Tenant(NOBODY)) as instance:
         if disk.startup:
             await start_up(instance.guest, disk.startup, host.config, report)
         # So that every sandbox finds the shell in memory that they all share.

@@ -5,6 +5,8 @@ never sent twice. Closing a connection is how a stream is abandoned.
 """
 
 import errno
+import fcntl
+import math
 import os
 import secrets
 import socket
@@ -37,6 +39,7 @@ _CONNECTION_LIMIT = 1024
 _IDLE_CONNECTIONS = 4
 _ITEMS_LIMIT = 32 << 20
 _ITEM_OVERHEAD = 64
+_GET_FLAGS, _RUNNING = 0x8913, 0x40  # SIOCGIFFLAGS and IFF_RUNNING
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
@@ -50,6 +53,12 @@ class GuestOsError(AenvError):
 
 def patience(seconds: float = REPLY_SECONDS) -> AbstractContextManager[trio.CancelScope]:
     return deadline(seconds, GuestError(f"the guest's agent did not answer within {seconds:g} s"))
+
+
+def _link_is_up(connection: trio.socket.SocketType) -> bool:
+    """For a moment after a VMM opens its tap, the kernel still drops what is sent there."""
+    reply = fcntl.ioctl(connection.fileno(), _GET_FLAGS, LINK_NIC.tap.encode().ljust(40, b"\0"))
+    return bool(struct.unpack_from("16xH", reply)[0] & _RUNNING)
 
 
 class Call:
@@ -141,18 +150,22 @@ class Link:
         try:
             # A socket that lingered would keep its namespace alive.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            while not _link_is_up(connection):  # noqa: ASYNC110
+                await trio.sleep(0.001)
             await connection.connect((LINK_NIC.guest, AGENT_PORT))
             return trio.SocketStream(connection)
         except BaseException:
             self._discard(connection)
             raise
 
-    async def _dial(self, wait: float = 0.5) -> trio.SocketStream:
-        """Tries afresh after `wait`, since TCP would take a whole second to repeat a dropped packet."""
+    async def _dial(self, *, booting: bool = False) -> trio.SocketStream:
+        # A guest that is booting drops packets, and TCP would wait a whole second to try again.
+        wait = 0.02
         while True:
-            with trio.move_on_after(wait):
-                with suppress(OSError, trio.ClosedResourceError):
+            with trio.move_on_after(wait if booting else math.inf) as attempt:
+                with suppress(OSError, ValueError, trio.ClosedResourceError):  # ValueError: closed
                     return await self._dial_once()
+                attempt.deadline = trio.current_time() + wait
                 await trio.sleep_forever()
             wait = min(wait * 1.5, 1)
 
@@ -194,7 +207,7 @@ class Link:
         """
         while len(self._idle) > 1:  # the agent is about to drop them
             self._discard(self._idle.pop().socket)
-        self._idle = self._idle or [await (self._dial(0.02) if booting else self._dial())]
+        self._idle = self._idle or [await self._dial(booting=booting)]
         reply = await self.ask(Request.HELLO, time.time_ns(), os.urandom(32), list(identity.items()))
         version, self._capabilities = reply.number(), reply.number()
         if version > PROTOCOL_VERSION:

@@ -221,6 +221,8 @@ class Qemu:
         if IS_X86 and not self.accelerated:
             khz = int((await trio.run_process([self.tsc_rate], capture_stdout=True)).stdout)
             arguments += [f"tsc_early_khz={khz}", "tsc=reliable"]
+            # Emulation is no boundary anyway. At random addresses, a program is translated anew each run.
+            arguments += ["mitigations=off", "norandmaps"]
             arguments.append("cryptomgr.notests")  # emulated, they take a tenth of the boot
             if int(self.version.partition(".")[0]) < 8:
                 # With that QEMU's cmpxchg16b the kernel's slab allocator crashes now and then.

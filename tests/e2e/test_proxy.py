@@ -19,6 +19,7 @@ from trio_websocket import ConnectionRejected, open_websocket
 from tests.e2e.conftest import check_for_leaks, own_daemon
 from tests.support import guest_server, leaks
 from tests.support.daemon import KEY, PATIENCE, eventually, free_port
+from tests.support.guests import sh
 
 DOMAIN = "sandboxes.test"
 MIB = 1 << 20

@@ -49,7 +49,10 @@ def run_in_lab(script, folder, seconds):
     # One CPU: with two, QEMU sometimes runs stale code after the kernel has patched itself for KVM.
     command += ["-smp", "1", "-nic", "none", "-display", "none", "-no-reboot"]
     command += ["-kernel", LAB_KERNEL / "vmlinuz", "-initrd", folder / "initrd", "-serial", f"file:{console}"]
-    command += ["-append", "console=ttyS0 quiet panic=-1 mitigations=off clearcpuid=cx16"]
+    command += [
+        "-append",
+        "console=ttyS0 quiet panic=-1 mitigations=off norandmaps cryptomgr.notests clearcpuid=cx16",
+    ]
     command += ["-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"]
     for number, share in enumerate(_SHARES):
         options = f"mount_tag=share{number},security_model=none,readonly=on,multidevs=remap"

@@ -19,6 +19,14 @@ DISKS = os.environ.get("AENVD_TEST_DISKS", "fuse")
 KEY = "e2b_" + "0123456789" * 4
 # Two layers of emulation are slow.
 PATIENCE = 600 if IN_LAB else 60
+_FOR_THE_LAB = {
+    "machine.vcpu_count": 1,
+    "machine.mem_size_mib": 256,
+    "machine.kernel_args": "mitigations=off norandmaps cryptomgr.notests",
+    "pool.low_watermark": 1,
+    "pool.high_watermark": 1,
+    "pool.sandboxes.high_watermark": 1,
+}
 AENVD = [sys.executable, "-m", "aenvd"]
 
 
@@ -57,7 +65,7 @@ class Daemon:
             "envd.init_timeout_secs": PATIENCE,
             "log.format": "json",
             "image.registry.docker_config": "$AENV_HOME/docker",
-            **({"machine.vcpu_count": 1, "machine.mem_size_mib": 256} if IN_LAB else {}),
+            **(_FOR_THE_LAB if IN_LAB else {}),
             **(settings or {}),
         }
         self.environment = {

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <time.h>
 #include <unistd.h>
@@ -30,16 +31,41 @@ static int reseed(struct bytes seed)
     return ioctl(device, RNDADDENTROPY, &entropy) || ioctl(device, RNDRESEEDCRNG) ? errno : 0;
 }
 
+/* Where the last hello's descriptor of a file is kept. Rewriting a file is much quicker than replacing it. */
+static int *kept_file(const char *name)
+{
+    static struct {
+        char name[32];
+        int fd;
+    } kept[8];
+    for (size_t i = 0; i < sizeof kept / sizeof *kept && strlen(name) < sizeof kept->name; i++) {
+        if (!kept[i].name[0]) {
+            strcpy(kept[i].name, name);
+            kept[i].fd = -1;
+        }
+        if (!strcmp(kept[i].name, name))
+            return &kept[i].fd;
+    }
+    return NULL;
+}
+
 /* Best effort: a guest that has broken this directory must still be able to resume. */
 static void publish_identity(const char *name, struct bytes content)
 {
+    int *kept = kept_file(name);
+    struct stat status;
+    if (kept && !fstat(*kept, &status) && status.st_nlink && (size_t)status.st_size == content.size &&
+        pwrite(*kept, content.data, content.size, 0) == status.st_size)
+        return;
     unlinkat(identity_directory, ".new", 0);
     int fd = openat(identity_directory, ".new", O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0444);
     if (fd < 0)
         return;
     if (!write_all(fd, content.data, content.size))
         renameat(identity_directory, ".new", identity_directory, name);
-    close(fd);
+    close(kept ? *kept : fd);
+    if (kept)
+        *kept = fd;
 }
 
 int handle_hello(struct connection *c)
