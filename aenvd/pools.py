@@ -44,7 +44,7 @@ class _Shelf(Generic[Item]):
     spares: deque[Spare[Item]] = Factory(deque)
     recent: deque[float] = Factory(deque)
     takes: int = 0
-    making: int = 0
+    making: dict[trio.CancelScope, trio.Event] = Factory(dict)  # each with whether it has ended
     peak: int = 0
     peak_at: float = 0
     retry_at: float = 0
@@ -110,31 +110,31 @@ class Pool(Generic[Key, Item]):
     def target(self) -> int:
         return min(sum(map(self._target, self._shelves.values())), self._bounds.most)
 
-    def claim_gap(self) -> tuple[Key, _Shelf[Item]] | None:
-        """The emptiest shelf that should have one more. It must be passed to `fill`."""
+    def find_gap(self) -> tuple[Key, _Shelf[Item]] | None:
+        """The emptiest shelf that should have one more."""
         shelves, now = self._shelves, trio.current_time()
-        held = {key: len(shelf.spares) + shelf.making for key, shelf in shelves.items()}
+        held = {key: len(shelf.spares) + len(shelf.making) for key, shelf in shelves.items()}
         short = [
             key for key in held if held[key] < self._target(shelves[key]) and shelves[key].retry_at <= now
         ]
         if not short or sum(held.values()) >= self._bounds.most:
             return None
         key = min(short, key=held.__getitem__)
-        shelves[key].making += 1
         return key, shelves[key]
 
     async def fill(self, key: Key, shelf: _Shelf[Item]) -> None:
+        shelf.making[scope := trio.CancelScope()] = trio.Event()
         try:
-            async with AsyncExitStack() as undo:
-                with metrics.operation(f"refill_{self.name}"):
+            with scope, metrics.operation(f"refill_{self.name}"):
+                async with AsyncExitStack() as undo:
                     item = await undo.enter_async_context(self._make(key))
-                if self._shelves.get(key) is shelf:
-                    shelf.spares.append(Spare(item, undo.pop_all()))
+                    if self._shelves.get(key) is shelf:
+                        shelf.spares.append(Spare(item, undo.pop_all()))
         except AenvError as error:
             log.warning("could not fill a pool", pool=self.name, error=str(error))
             shelf.retry_at = trio.current_time() + _RETRY_SECONDS
         finally:
-            shelf.making -= 1
+            shelf.making.pop(scope).set()
 
     async def _close(self, spares: list[Spare[Item]]) -> None:
         for spare in spares:
@@ -146,7 +146,12 @@ class Pool(Generic[Key, Item]):
     async def forget(self, unwanted: Callable[[Key], bool] = lambda _: True) -> None:
         """Close those kinds' spares, and make no more until they are asked for again."""
         shelves = [self._shelves.pop(key) for key in list(self._shelves) if unwanted(key)]
+        unfinished = [each for shelf in shelves for each in shelf.making.items()]
+        for scope, _ in unfinished:
+            scope.cancel()
         await self._close([spare for shelf in shelves for spare in shelf.spares])
+        for _, ended in unfinished:
+            await despite_cancellation(ended.wait())
 
     async def trim(self) -> None:
         long_ago, surplus = trio.current_time() - self._pools.idle_seconds, []
@@ -215,7 +220,7 @@ class Pools:
 
     async def _fill_one(self) -> bool:
         for pool in reversed(self.members):
-            if gap := pool.claim_gap():
+            if gap := pool.find_gap():
                 await pool.fill(*gap)
                 return True
         return False

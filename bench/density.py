@@ -95,7 +95,7 @@ def _with_paused(client: Client, count: int) -> tuple[Client, Box]:
     with closing(Records(client.daemon.records.parent)) as records:
         [record] = records.load()
         for _ in range(count - 1):
-            records.save(evolve(record, id=random_id()))
+            records.save(evolve(record, id=random_id()), None, {})
     return Client(client.daemon.start()), box
 
 

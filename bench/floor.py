@@ -66,7 +66,7 @@ class Agent:
 
     def run(self, *argv: str) -> None:
         program = (b"", list(argv), ["PATH=/usr/bin"], "/home/user")
-        if status := self.ask(Request.SPAWN, program, (1000, 1000, [1000]), 0, (0, 0), 0).number():
+        if status := self.ask(Request.SPAWN, program, (1000, 1000, [1000]), 0, (0, 0), 0, []).number():
             raise RuntimeError(f"{argv} ended with status {status}")
 
 

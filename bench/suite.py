@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from aenvd import linux
-from bench import captures, density, disks, proxies, starts
+from bench import branches, captures, density, disks, proxies, starts
 from bench.rows import table
 from bench.setting import open_bench
 
@@ -21,6 +21,8 @@ MEASURES = {
         captures.pauses,
         captures.after_writes,
         captures.chains,
+        branches.checkpoints,
+        branches.rollouts,
         starts.commands,
         disks.disks,
         proxies.proxies,

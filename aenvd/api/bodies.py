@@ -17,6 +17,7 @@ from aenvd.vm.policy import Policy, check_destination
 
 FORK_LIMIT = 100
 RULE_LIMIT = 1024
+_NAME_LIMIT = 256
 _RESERVED_MOUNTS = ("/dev", "/proc", "/sys", "/run/aenv")
 _VARIABLE_LIMIT = (128 << 10) - 1  # Linux runs no program with a longer one
 
@@ -178,12 +179,30 @@ class Pause:
 class Fork:
     count: Annotated[int, Between(1, FORK_LIMIT)] = 1
     timeout: Timeout | None = None
+    checkpoint: str | None = field(alias="checkpointID", default=None)
 
 
 @frozen
 class TakeSnapshot:
     name: str | None = None
     memory: bool = True
+    checkpoint: str | None = field(alias="checkpointID", default=None)
+
+
+def _check_checkpoint_name(name: str) -> None:
+    if len(name) > _NAME_LIMIT:
+        raise ValueError(f"must have at most {_NAME_LIMIT} characters, not {len(name)}")
+
+
+@frozen
+class TakeCheckpoint:
+    name: Annotated[str, _check_checkpoint_name] | None = None
+
+
+@frozen
+class Rollback:
+    checkpoint: str = field(alias="checkpointID")
+    timeout: Timeout | None = None
 
 
 @frozen

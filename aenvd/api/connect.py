@@ -41,13 +41,17 @@ class Rpc:
         """0 for none."""
         return whole_number(self._exchange.headers.get("connect-timeout-ms", "0"), "Connect-Timeout-Ms")
 
-    async def session(self) -> Session:
+    @property
+    def user(self) -> str:
         scheme, _, credentials = self._exchange.headers.get("authorization", "").partition(" ")
         try:
             named = base64.b64decode(credentials, validate=True).decode() if scheme.lower() == "basic" else ""
         except ValueError:
             raise Unauthenticated("the Authorization header does not hold a user's name in base64") from None
-        return await self.guest.session(named.partition(":")[0])
+        return named.partition(":")[0]
+
+    async def session(self) -> Session:
+        return await self.guest.session(self.user)
 
     async def request(self, kind: type[Message]) -> Message:
         if not self._streaming:

@@ -11,12 +11,23 @@ from quart_trio import QuartTrio
 from werkzeug.exceptions import MethodNotAllowed, NotFound
 
 from aenvd import metrics
-from aenvd.api import builds, creation, nodes, observation, sandboxes, snapshots, templates, volumes
+from aenvd.api import (
+    branching,
+    builds,
+    creation,
+    nodes,
+    observation,
+    sandboxes,
+    snapshots,
+    templates,
+    volumes,
+)
 from aenvd.api.archives import Archives
 from aenvd.api.failures import failure_for
 from aenvd.errors import Unauthenticated
 from aenvd.image.builder import Builder
 from aenvd.proxy.exchange import Exchange
+from aenvd.sandbox.diff import Comparer
 from aenvd.sandbox.node import Node
 from aenvd.strict import shown
 
@@ -33,7 +44,7 @@ async def _report(error: Exception) -> ResponseReturnValue:
 
 BLUEPRINTS = [
     module.routes
-    for module in (creation, sandboxes, observation, snapshots, templates, builds, volumes, nodes)
+    for module in (creation, sandboxes, branching, observation, snapshots, templates, builds, volumes, nodes)
 ]
 
 
@@ -54,7 +65,9 @@ class ControlPlane:
         self.archives = Archives(node.host, self._api_key)
         self._quart = QuartTrio("aenvd", static_folder=None)
         self._quart.url_map.merge_slashes = False
-        self._quart.extensions.update(node=node, builder=builder, archives=self.archives)
+        self._quart.extensions.update(
+            node=node, builder=builder, archives=self.archives, comparer=Comparer(node)
+        )
         self._quart.register_error_handler(Exception, _report)
         self._quart.before_request(_begin)
         self._quart.after_request(_count)

@@ -32,6 +32,8 @@ x-shorthand:
   - &object {description: The object, content: {application/json: {schema: {type: object}}}}
   - &handle {description: A running sandbox, content: {application/json: {schema: {$ref: "#/components/schemas/Handle"}}}}
   - &snapshot {description: A snapshot, content: {application/json: {schema: {$ref: "#/components/schemas/Snapshot"}}}}
+  - &checkpoint {description: A checkpoint, content: {application/json: {schema: {$ref: "#/components/schemas/Checkpoint"}}}}
+  - &optional {type: [string, "null"]}
   - &volume {description: A volume, content: {application/json: {schema: {$ref: "#/components/schemas/Volume"}}}}
   - &entry {description: The entry, content: {application/json: {schema: {$ref: "#/components/schemas/VolumeEntry"}}}}
 
@@ -142,7 +144,7 @@ paths:
     parameters: [*id]
     post:
       summary: Fork a sandbox
-      requestBody: {content: {application/json: {schema: {properties: {count: *count, timeout: *count}}}}}
+      requestBody: {content: {application/json: {schema: {properties: {count: *count, timeout: *count, checkpointID: *text}}}}}
       responses:
         "201":
           description: Each child, or why it did not start
@@ -154,6 +156,53 @@ paths:
                   minProperties: 1
                   additionalProperties: false
                   properties: {sandbox: {$ref: "#/components/schemas/Handle"}, error: {$ref: "#/components/schemas/Error"}}
+        default: *error
+  /sandboxes/{id}/checkpoints:
+    parameters: [*id]
+    post:
+      summary: Capture a sandbox on its node
+      requestBody: {content: {application/json: {schema: {properties: {name: {type: string, maxLength: 256}}}}}}
+      responses: {"201": *checkpoint, default: *error}
+    get:
+      summary: List its checkpoints, oldest first
+      parameters: [*limit, *next]
+      responses:
+        "200": {description: Checkpoints, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Checkpoint"}}}}}
+        default: *error
+  /sandboxes/{id}/checkpoints/{checkpoint_id}:
+    parameters: [*id, {name: checkpoint_id, in: path, required: true, schema: *text}]
+    get: {summary: Describe a checkpoint, responses: {"200": *checkpoint, default: *error}}
+    delete: {summary: Delete a checkpoint, responses: *done}
+  /sandboxes/{id}/rollback:
+    parameters: [*id]
+    post:
+      summary: Go back to a checkpoint
+      requestBody: {required: true, content: {application/json: {schema: {required: [checkpointID], properties: {checkpointID: *text, timeout: *count}}}}}
+      responses: {"200": *handle, default: *error}
+  /sandboxes/{id}/diff:
+    get:
+      summary: What differs between two states of its root disk
+      parameters:
+        - *id
+        - {name: from, in: query, schema: {type: string, default: start}, description: "A checkpoint's ID, start or now"}
+        - {name: to, in: query, schema: {type: string, default: now}, description: Likewise}
+        - {name: path, in: query, schema: {type: string, default: /}}
+        - {name: format, in: query, schema: {enum: [json, patch, tar]}}
+        - {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 10000}}
+        - {name: maxBytes, in: query, schema: {type: integer, minimum: 1, maximum: 67108864}}
+        - {name: memory, in: query, schema: *flag, description: "If false, what the guest had not synced is left out"}
+      responses:
+        "200":
+          description: The changes
+          headers: {X-Diff-Truncated: {schema: *flag}}
+          content: {application/json: {schema: {$ref: "#/components/schemas/Diff"}}, text/x-diff: {}, application/x-tar: {}}
+        default: *error
+  /sandboxes/{id}/lineage:
+    get:
+      summary: The tree that it is part of
+      parameters: [*id]
+      responses:
+        "200": {description: Each node after its parent, content: {application/json: {schema: {$ref: "#/components/schemas/Lineage"}}}}
         default: *error
   /sandboxes/{id}/network:
     parameters: [*id]
@@ -232,7 +281,7 @@ paths:
     parameters: [*id]
     post:
       summary: Take a snapshot
-      requestBody: {content: {application/json: {schema: {properties: {name: *text, memory: *flag}}}}}
+      requestBody: {content: {application/json: {schema: {properties: {name: *text, memory: *flag, checkpointID: *text}}}}}
       responses: {"201": *snapshot, default: *error}
   /snapshots:
     get:
@@ -556,6 +605,44 @@ components:
         network: {$ref: "#/components/schemas/Network"}
         pauseMode: {enum: [full, filesystem]}
         lastStop: {$ref: "#/components/schemas/Stop"}
+    Point:
+      required: [sandboxID, parentID, name, createdAt, addedBytes]
+      properties: {sandboxID: *optional, parentID: *optional, name: *optional, createdAt: *time, addedBytes: *count}
+    Checkpoint:
+      allOf: [{$ref: "#/components/schemas/Point"}]
+      required: [checkpointID]
+      properties: {checkpointID: *text}
+    Lineage:
+      required: [sandboxID, nodes, truncated]
+      properties:
+        sandboxID: *text
+        truncated: *flag
+        nodes:
+          type: array
+          items:
+            allOf: [{$ref: "#/components/schemas/Point"}]
+            required: [id, kind, deleted]
+            properties:
+              id: *text
+              kind: {enum: [template, checkpoint, snapshot, fork, sandbox]}
+              deleted: *flag
+              startID: *text
+              state: {enum: [starting, running, paused]}
+    Diff:
+      required: [changes, truncated]
+      properties:
+        truncated: *flag
+        changes:
+          type: array
+          items:
+            required: [path, kind, type, size, mode]
+            properties:
+              path: *text
+              pathBase64: {type: string, description: Only for a path that is not UTF-8}
+              kind: {enum: [added, modified, deleted]}
+              type: {enum: [file, directory, symlink, other]}
+              size: *count
+              mode: *count
     Stop:
       required: [cause, outcome, detail, at]
       properties: {cause: *text, outcome: {enum: [paused, gone]}, detail: *text, at: *time}

@@ -16,6 +16,7 @@ from aenvd.api.bodies import Environment
 from aenvd.api.connect import Method, Rpc
 from aenvd.errors import InvalidRequest, NotFound
 from aenvd.proxy.exchange import encode_json
+from aenvd.sandbox.guest import Session
 from aenvd.sandbox.sandbox import Sandbox
 from aenvd.strict import Between, shown
 from aenvd.vm.link import GuestOsError
@@ -165,7 +166,17 @@ async def _why_not_started(rpc: Rpc, command: Command, error: GuestOsError) -> E
 
 async def start(rpc: Rpc) -> None:
     asked = await rpc.request(Start)
-    config, session = asked.process, await rpc.session()
+    if session := rpc.guest.remembered_session(rpc.user):
+        try:
+            return await _start(rpc, asked, session)
+        except GuestOsError as error:
+            if error.errno != errno.ECANCELED:
+                raise
+    await _start(rpc, asked, await rpc.session())
+
+
+async def _start(rpc: Rpc, asked: Start, session: Session) -> None:
+    config = asked.process
     environment = {**identity_variables(rpc.sandbox), **config.envs}
     command = evolve(
         session.command([config.cmd, *config.args], config.cwd or "", environment),

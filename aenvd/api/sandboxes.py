@@ -13,6 +13,7 @@ from aenvd.api.listing import POSITION_PREFIX, matching_records, position
 from aenvd.api.requests import body, no_content, node, page, page_size, page_start, parse_request
 from aenvd.errors import InvalidRequest
 from aenvd.proxy.exchange import parse_json
+from aenvd.sandbox import branching
 from aenvd.sandbox.records import FOR_EVER
 from aenvd.sandbox.sandbox import Sandbox
 
@@ -86,7 +87,9 @@ async def pause(id: str) -> Response:
 @routes.post("/sandboxes/<id>/fork")
 async def fork(id: str) -> ResponseReturnValue:
     asked = await body(bodies.Fork)
-    children = await node().fork(await node().get(id), asked.count, timeout_or_default(asked.timeout))
+    children = await branching.fork(
+        node(), await node().get(id), asked.count, timeout_or_default(asked.timeout), asked.checkpoint
+    )
     return [
         {"sandbox": shapes.handle(child.record)}
         if isinstance(child, Sandbox)

@@ -9,6 +9,7 @@ from aenvd.api import bodies
 from aenvd.api.requests import body, node, page, page_size, page_start, timestamp
 from aenvd.errors import NotFound
 from aenvd.files import MIB
+from aenvd.sandbox.branching import snapshot
 from aenvd.sandbox.templates import find_template
 from aenvd.snap.catalog import INDEX, Template
 from aenvd.strict import shown
@@ -41,8 +42,8 @@ async def _find(reference: str) -> tuple[Template, str | None]:
 
 @routes.post("/sandboxes/<id>/snapshots")
 async def create(id: str) -> ResponseReturnValue:
-    asked = await body(bodies.TakeSnapshot)
-    return _shape(*await node().snapshot(await node().get(id), asked.name, memory=asked.memory)), 201
+    asked, sandbox = await body(bodies.TakeSnapshot), await node().get(id)
+    return _shape(*await snapshot(node(), sandbox, asked.name, asked.checkpoint, memory=asked.memory)), 201
 
 
 @routes.get("/snapshots")

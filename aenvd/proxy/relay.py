@@ -213,15 +213,16 @@ class Proxy:
             headers.append((b"transfer-encoding", b"chunked"))
         head = _request_head(exchange.method, path + b"?" * bool(query) + query, headers)
         destination = Destination(link, port, ingress.reaches_loopback, port in ingress.https_ports)
+        # A server may close a kept connection just as a request goes out, so only one that can be sent
+        # again may take that risk.
+        repeatable = not first and exchange.method in _REPEATABLE
         try:
-            for fresh in (False, True):
+            for fresh in (not repeatable, True):
                 async with self._upstreams.connection(destination, wait, fresh=fresh) as upstream:
                     relay = _Relay(exchange, upstream)
                     with suppress(httptools.HttpParserError, httptools.HttpParserUpgrade, *_BROKEN):
                         return await relay.run(head, first, chunked=chunked)
-                # The server may have been closing a kept connection just as the request went out.
-                was_stale = upstream.idle_since is not None and not relay.heard_anything
-                if not was_stale or first or exchange.method not in _REPEATABLE:
+                if upstream.idle_since is None or relay.heard_anything:
                     break
             raise GuestError(f"the server on the sandbox's port {port} gave no valid HTTP reply")
         except GuestError:

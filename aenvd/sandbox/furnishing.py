@@ -110,7 +110,7 @@ async def furnish(guest: Guest, origin: Snapshot) -> None:
             await _complete_image(guest)
         # The first two drives are the root and the kernel's modules.
         for letter, disk in zip("cdefghijklmnopqrstuvwxyz", origin.disks[1:], strict=False):
-            assert disk.mount
-            await _mount_drive(guest, f"vd{letter}", disk.mount)
+            if disk.mount:
+                await _mount_drive(guest, f"vd{letter}", disk.mount)
     except GuestOsError as error:
         raise InvalidRequest(f"could not prepare the guest: {error}") from None

@@ -3,7 +3,7 @@
 import errno
 import posixpath
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from itertools import count
 
 from attrs import evolve, frozen
@@ -20,6 +20,8 @@ USUAL_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 KEPT_PATH = "AENV_KEPT_PATH"
 
 _BASH, _SH = "/bin/bash", "/bin/sh"
+_ACCOUNT_FILES = ("/etc/passwd", "/etc/group")
+_WORTH_REMEMBERING = 16 << 10
 
 
 @frozen
@@ -45,6 +47,7 @@ class Accounts:
     """The guest's /etc/passwd and /etc/group. Either may be missing or hold nonsense."""
 
     def __init__(self, passwd: bytes | None, group: bytes | None) -> None:
+        self.contents = (passwd or b"", group or b"")
         self._users = [
             Account(row[0], Owner(int(row[2]), int(row[3])), row[5] or "/")
             for row in _rows(passwd, 6)
@@ -90,14 +93,25 @@ class Guest:
     def __init__(self, link: Link, defaults: Defaults) -> None:
         self.link, self.defaults = link, defaults
         self.files, self.processes = Filesystem(link), Processes(link)
+        self._remembered: Accounts | None = None
 
     async def accounts(self) -> Accounts:
         """Read each time, since the guest may have changed them."""
-        return Accounts(*await self.files.read_small(["/etc/passwd", "/etc/group"]))
+        accounts = Accounts(*await self.files.read_small(_ACCOUNT_FILES))
+        self._remembered = accounts if sum(map(len, accounts.contents)) <= _WORTH_REMEMBERING else None
+        return accounts
 
     async def session(self, user: str | None = None) -> "Session":
         accounts = await self.accounts()
         return Session(self, accounts, accounts.find(user or self.defaults.user))
+
+    def remembered_session(self, user: str | None = None) -> "Session | None":
+        """It saves a round trip. If the accounts have changed, its commands are refused with ECANCELED."""
+        with suppress(Unauthenticated):
+            if accounts := self._remembered:
+                premises = tuple(zip(_ACCOUNT_FILES, accounts.contents, strict=True))
+                return Session(self, accounts, accounts.find(user or self.defaults.user), premises)
+        return None
 
 
 @frozen
@@ -107,6 +121,7 @@ class Session:
     guest: Guest
     accounts: Accounts
     account: Account
+    _premises: Sequence[tuple[str, bytes]] = ()
 
     def resolve(self, path: str) -> str:
         """Relative paths start at the user's home. Only an empty one means the working directory."""
@@ -125,7 +140,9 @@ class Session:
         merged = {**own, **self.guest.defaults.environment, **(environment or {})}
         if "-l" in argv[1:3] and merged["PATH"] != USUAL_PATH:
             merged[KEPT_PATH] = merged["PATH"]
-        return Command(argv, merged, self.resolve(directory), *account.owner, account.groups)
+        return Command(
+            argv, merged, self.resolve(directory), *account.owner, account.groups, premises=self._premises
+        )
 
     async def _making_do(self, command: Command) -> Command:
         """Clients assume bash and a home directory, and many images have neither."""

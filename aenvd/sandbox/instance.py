@@ -92,7 +92,7 @@ class Instance:
         self._last = evolve(content, id=new_id(), parent=self._last.id, created_at=now())
         return self._last
 
-    async def _seal_disks(self) -> None:
+    async def seal_disks(self) -> None:
         for index, disk in enumerate(self._disks):
             if layer := await disk.seal():
                 self.stacks[index] += (layer,)
@@ -113,7 +113,7 @@ class Instance:
                     with metrics.phase("save"):
                         await self._save(state, f"/{folder}/{name}.memory")
                     with metrics.phase("seal"):
-                        await self._seal_disks()
+                        await self.seal_disks()
                     if carry_on:
                         await self.vm.resume()
                         self._mounts.release()
@@ -129,8 +129,12 @@ class Instance:
         holder.add(snapshot.blobs())
         return snapshot
 
+    async def halt(self) -> None:
+        await self._mounts.hold()
+        await self.vm.pause()
+
     async def carry_on(self) -> None:
-        """Undo the stop that a capture left."""
+        """Undo `halt`, or the stop that a capture left."""
         self._mounts.release()
         with suppress(VmError):  # a VMM that has died is reported by its own block
             await despite_cancellation(self.vm.resume())
@@ -162,7 +166,7 @@ class Instance:
         await self.guest.files.sync(Sync.FLUSH)
         await self.guest.files.sync(Sync.FREEZE)
         try:
-            await self._seal_disks()
+            await self.seal_disks()
         finally:
             await despite_cancellation(self.guest.files.sync(Sync.THAW))
         snapshot = self._next_snapshot(None)

@@ -16,7 +16,8 @@ class Action(StrEnum):
     RESUME = auto()
     PAUSE = auto()
     KILL = auto()
-    CAPTURE = auto()  # for a snapshot or a fork, or to ask the extension
+    CAPTURE = auto()  # for a snapshot, or to ask the extension
+    BRANCH = auto()  # a fork, a checkpoint, a rollback or a diff
     ADJUST = auto()  # its timeout or its balloon
     CONFIGURE = auto()  # what also holds while it is paused
 

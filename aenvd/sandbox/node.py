@@ -14,16 +14,18 @@ from aenvd.errors import AenvError, Conflict, InvalidRequest, NotFound, Unavaila
 from aenvd.log import log
 from aenvd.sandbox.capacity import Capacity
 from aenvd.sandbox.host import Host
+from aenvd.sandbox.life import Surroundings
+from aenvd.sandbox.lineage import Lineage
 from aenvd.sandbox.rebooting import disks_alone
-from aenvd.sandbox.records import Options, Record, Records, Stop
+from aenvd.sandbox.records import Options, Point, Record, Records, Stop
 from aenvd.sandbox.registry import Registry
-from aenvd.sandbox.sandbox import Sandbox, Surroundings
+from aenvd.sandbox.sandbox import Sandbox
 from aenvd.sandbox.spares import Model, Vacant, spare_sandboxes
 from aenvd.sandbox.steward import Steward
 from aenvd.sandbox.templates import BASE, find_template, hold_template, install_base
 from aenvd.sandbox.variants import restorable
 from aenvd.sandbox.vmm_choice import choose_vmm
-from aenvd.snap.catalog import DEFAULT_TAG, Template, random_id, split_reference
+from aenvd.snap.catalog import Template, random_id
 from aenvd.snap.manifest import Snapshot, now
 from aenvd.strict import shown
 from aenvd.tasks import background, in_thread, task_group
@@ -68,13 +70,21 @@ class Node:
         self.host, self.vmm = host, vmm
         self._records, self._chores = records, chores
         self.registry: Registry[Sandbox] = Registry()
-        self.capacity = Capacity(host)
+        self.capacity, self.lineage = Capacity(host), Lineage(host.store, records)
         self._spares = spare_sandboxes(host, vmm, supervisors)
         self._draining = trio.Event()
         self._requests: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
         self.creates: Counter[str] = Counter()
         self._around = Surroundings(
-            host, vmm, records, supervisors, self.later, self.registry, self.capacity, self._draining
+            host,
+            vmm,
+            records,
+            supervisors,
+            self.later,
+            self.registry,
+            self.lineage,
+            self.capacity,
+            self._draining,
         )
 
     def later(self, chore: Callable[[], Awaitable[None]]) -> None:
@@ -103,18 +113,25 @@ class Node:
         latest = (await self.get(sandbox_id)).record.last_stop
         return [latest] if latest else []
 
-    async def _start(
-        self, id: str, origin: Snapshot, options: Options, timeout: float, vacant: Vacant | None = None
+    async def begin(
+        self,
+        id: str,
+        start: Point,
+        origin: Snapshot,
+        options: Options,
+        timeout: float,
+        vacant: Vacant | None = None,
     ) -> Sandbox:
-        sandbox = Sandbox(
-            self._around,
-            Record(id, secrets.token_hex(32), options, origin),
-            vacant.holder if vacant else None,
-        )
+        """The caller must be keeping `start`, whose content `origin` is."""
+        record = Record(id, secrets.token_hex(32), options, origin)
+        sandbox = Sandbox(self._around, record, vacant.holder if vacant else None)
+        self.lineage.begin(id, start.id)
         try:
             await sandbox.start(timeout, vacant)
-        except AenvError:
-            self._count_create("failed")
+        except BaseException as error:
+            self.lineage.end(id)
+            if isinstance(error, AenvError):
+                self._count_create("failed")
             raise
         self._count_create("started")
         log.info("sandbox started", sandbox=sandbox.id, template=options.template_name or options.template_id)
@@ -190,43 +207,10 @@ class Node:
         spare = self._spares.take(Model(origin.id, template_id, origin)) if pooled else None
         async with spare.undo if spare else nullcontext():
             vacant = spare.item if spare else None
-            return await self._start(
-                wish.id, evolve(origin, defaults=defaults), options, wish.timeout, vacant
-            )
-
-    async def fork(self, parent: Sandbox, count: int, timeout: float) -> list[Sandbox | AenvError]:
-        """One capture, and `count` restores at once. Each child may fail alone."""
-        children: list[Sandbox | AenvError] = []
-
-        async def start_child(origin: Snapshot) -> None:
-            try:
-                children.append(await self._start(random_id(), origin, parent.record.options, timeout))
-            except AenvError as error:
-                children.append(error)
-
-        with self.host.store.holder() as holder, metrics.operation("fork"):
-            origin = await parent.capture(holder)
-            async with task_group() as starts:
-                for _ in range(count):
-                    starts.start_soon(start_child, origin)
-        return children
-
-    async def snapshot(
-        self, sandbox: Sandbox, reference: str | None, *, memory: bool = True
-    ) -> tuple[Template, str]:
-        """Capture it and commit that to the repository. Returns the snapshot and its tag."""
-        store = self.host.store
-        name, tag = split_reference(reference) if reference else (None, DEFAULT_TAG)
-        if name and (taken := await in_thread(store.catalog.find, name)) and taken.name != name:
-            raise Conflict(f"the name {name!r} is the ID of another template; choose another")
-        with store.holder() as holder, metrics.operation("snapshot"):
-            captured = await sandbox.capture(holder, memory=memory)
-            with metrics.phase("publish"):
-                published = await store.publish(captured, holder)
-            with metrics.phase("commit"):
-                return await in_thread(
-                    store.catalog.commit, published, "snapshot", name, (tag,), sandbox.id
-                ), tag
+            with self.lineage.keeping(self.lineage.root(origin, template_name or template_id)) as root:
+                return await self.begin(
+                    wish.id, root, evolve(origin, defaults=defaults), options, wish.timeout, vacant
+                )
 
     async def delete_template(self, reference: str) -> Template | None:
         """Returns it, unless only one of its tags has gone. Sandboxes made from it are unaffected."""
@@ -247,6 +231,7 @@ class Node:
 
     async def _recover(self) -> None:
         sandboxes = [Sandbox(self._around, record) for record in await in_thread(self._records.load)]
+        await self.lineage.load({sandbox.id for sandbox in sandboxes})
         for sandbox in sandboxes:
             await sandbox.recover()
         await self.host.store.reconcile()
@@ -309,5 +294,6 @@ async def open_node(host: Host) -> AsyncIterator[Node]:
             holder.keep_only(
                 [*(await restorable(host, vmm, base, holder)).blobs(), host.kit.contents.modules]
             )
+            await host.devices.wait_until_ready()
             async with host.pools.stocked(host.config.pool.firecracker.fill_concurrency):
                 yield node

@@ -16,6 +16,7 @@ from aenvd.errors import DiskFull, StorageError
 from aenvd.files import flush, storage_errors
 from aenvd.sandbox.lifecycle import Cause, State
 from aenvd.sandbox.mounts import VolumeMount
+from aenvd.snap.catalog import random_id
 from aenvd.snap.manifest import Snapshot, now
 from aenvd.vm.policy import Policy
 
@@ -29,6 +30,7 @@ _SCHEMA = """
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
 CREATE TABLE IF NOT EXISTS sandboxes (id TEXT PRIMARY KEY, record BLOB NOT NULL);
+CREATE TABLE IF NOT EXISTS points (id TEXT PRIMARY KEY, record BLOB NOT NULL);
 CREATE TABLE IF NOT EXISTS stops (sandbox TEXT NOT NULL, at REAL NOT NULL, record BLOB NOT NULL);
 CREATE INDEX IF NOT EXISTS stops_by_sandbox ON stops (sandbox, at);
 CREATE INDEX IF NOT EXISTS stops_by_time ON stops (at);
@@ -97,6 +99,23 @@ class Record:
         return (self.shelved_until or self.delete_at) if self.state is State.PAUSED else None
 
 
+@frozen
+class Point:
+    """A node of a lineage. One of kind `sandbox` stands for the present of the sandbox with its ID."""
+
+    kind: Literal["template", "checkpoint", "snapshot", "fork", "sandbox"]
+    sandbox: str | None = None  # which made it
+    parent: str | None = None
+    start: str | None = None  # for a sandbox, the point that it started from
+    name: str | None = None
+    build: str | None = None  # for a snapshot, the ID of its manifest
+    content: Snapshot | None = None
+    added_bytes: int = 0
+    deleted: bool = False  # but a sandbox has started from it
+    created_at: datetime = Factory(now)
+    id: str = Factory(random_id)
+
+
 class Records:
     """Calls block. A write survives a crash at once, and a power loss after `flush`."""
 
@@ -127,13 +146,23 @@ class Records:
             rows = database.execute("SELECT id, record FROM sandboxes").fetchall()
         return [formats.decode(Record, stored, f"the record of sandbox {id}") for id, stored in rows]
 
-    def save(self, record: Record, stop: Stop | None = None) -> None:
+    def load_points(self) -> list[Point]:
         with self._transaction() as database:
-            if record.state is State.GONE:
-                database.execute("DELETE FROM sandboxes WHERE id = ?", (record.id,))
-            else:
-                database.execute("REPLACE INTO sandboxes VALUES (?, ?)", (record.id, formats.encode(record)))
-            if stop:
+            rows = database.execute("SELECT id, record FROM points").fetchall()
+        return [formats.decode(Point, stored, f"the record of point {id}") for id, stored in rows]
+
+    def save(self, record: Record | None, stop: Stop | None, points: Mapping[str, Point | None]) -> None:
+        """All or nothing. A point that is None is deleted."""
+        rows: list[tuple[str, str, Record | Point | None]] = [("points", *each) for each in points.items()]
+        if record:
+            rows.append(("sandboxes", record.id, None if record.state is State.GONE else record))
+        with self._transaction() as database:
+            for table, id, content in rows:
+                if content:
+                    database.execute(f"REPLACE INTO {table} VALUES (?, ?)", (id, formats.encode(content)))
+                else:
+                    database.execute(f"DELETE FROM {table} WHERE id = ?", (id,))
+            if record and stop:
                 row = (record.id, stop.at.timestamp(), formats.encode(stop))
                 database.execute("INSERT INTO stops VALUES (?, ?, ?)", row)
 

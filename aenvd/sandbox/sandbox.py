@@ -1,214 +1,29 @@
-"""One sandbox, across its instances. Its operations take turns, and each leaves a legal state."""
+"""What can be asked of one sandbox."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, nullcontext
-from datetime import datetime, timedelta
+from datetime import timedelta
 
-import trio
-from attrs import evolve, frozen
+from attrs import evolve
 
-from aenvd import linux, metrics
+from aenvd import metrics
 from aenvd.errors import (
-    AenvError,
     Conflict,
-    GuestError,
-    GuestGone,
     InvalidRequest,
-    StorageError,
-    Unavailable,
 )
-from aenvd.log import log
-from aenvd.sandbox.capacity import Capacity
-from aenvd.sandbox.guest import Guest
 from aenvd.sandbox.hooks import Params
-from aenvd.sandbox.host import Host
-from aenvd.sandbox.journal import Journal
-from aenvd.sandbox.lifecycle import NEED_IT_RUNNING, Action, Cause, State, check
-from aenvd.sandbox.merging import Replace, is_worth_merging, merge, must_merge
+from aenvd.sandbox.life import Life, deletion_time
+from aenvd.sandbox.lifecycle import Action, Cause, State
 from aenvd.sandbox.rebooting import check_memory_can_run, disks_alone
-from aenvd.sandbox.records import Options, Record, Records, Stop
-from aenvd.sandbox.registry import Registry
-from aenvd.sandbox.restore import Tenant, running_instance
+from aenvd.sandbox.records import Options, Point, Stop
 from aenvd.sandbox.spares import Vacant
-from aenvd.sandbox.startup import start_up
-from aenvd.sandbox.supervisor import Supervisor
-from aenvd.sandbox.use import Use
-from aenvd.snap.devices import recover_layers
-from aenvd.snap.manifest import Blob, Layers, Snapshot, now
+from aenvd.snap.manifest import Snapshot, now
 from aenvd.snap.store import Holder
 from aenvd.tasks import despite_cancellation, in_thread
-from aenvd.vm.machine import Vmm
 from aenvd.vm.policy import Policy
 
-_EXPIRY_RETRY_SECONDS = 30
 _LEAST_GUEST_MIB = 64
 
 
-@frozen
-class Surroundings:
-    host: Host
-    vmm: Vmm
-    records: Records
-    supervisors: trio.Nursery
-    # Runs a chore in the background, and logs its failure.
-    later: Callable[[Callable[[], Awaitable[None]]], None]
-    registry: Registry["Sandbox"]
-    capacity: Capacity
-    draining: trio.Event
-
-    def check_room(self, *, already_promised: bool = False) -> None:
-        if self.draining.is_set():
-            raise Unavailable("the node is shutting down")
-        if not already_promised:
-            self.capacity.check()
-
-
-def _deletion_time(paused_at: datetime, retention: int | None) -> datetime | None:
-    return paused_at + timedelta(seconds=retention) if retention else None
-
-
-class Sandbox:
-    def __init__(self, surroundings: Surroundings, record: Record, holder: Holder | None = None) -> None:
-        self.journal, self.use = Journal(), Use()
-        self._around, self._host = surroundings, surroundings.host
-        self._adopt(record)
-        self._holder = holder or self._host.store.holder()
-        self._holder.add(record.snapshot.blobs())
-        self._lock = trio.Lock()
-        self._supervisor: Supervisor | None = None
-        self._leaving: Supervisor | None = None  # the last instance's, until it has gone
-        self._compacting = self._shelving = False
-
-    def _adopt(self, record: Record) -> None:
-        self.record = record
-        self._around.registry.note(self, record)
-
-    @property
-    def id(self) -> str:
-        return self.record.id
-
-    @property
-    def is_running(self) -> bool:
-        return self.record.state is State.RUNNING and bool(self._supervisor and self._supervisor.alive)
-
-    @property
-    def guest(self) -> Guest:
-        if not self.is_running:
-            raise GuestGone("the sandbox is not running")
-        return self._running.instance.guest
-
-    @property
-    def _running(self) -> Supervisor:
-        assert self._supervisor
-        return self._supervisor
-
-    @asynccontextmanager
-    async def _turn(self, action: Action | None = None) -> AsyncIterator[None]:
-        """A user's call names its action."""
-        with self.use.request() if action else nullcontext():
-            async with self._lock:
-                # An instance that has died is dealt with first, whoever gets here first.
-                if self._supervisor and not self._supervisor.alive:
-                    await self._supervisor.finished.wait()
-                    failure = self._supervisor.failure
-                    await self._end_instance()
-                    await self._salvage(*(failure or (Cause.VMM_CRASH, "")))
-                if self.record.shelved_until and action in NEED_IT_RUNNING:
-                    await self._unshelve()
-                if action and not (self.record.shelved_until and action is Action.PAUSE):
-                    check(self.id, self.record.state, action)
-                yield
-
-    async def _save(self, record: Record, stop: Stop | None = None, *, durable: bool = False) -> None:
-        record = evolve(record, last_stop=stop) if stop else record
-        with metrics.phase("record"):
-            await in_thread(self._around.records.save, record, stop)
-            self._adopt(record)
-            if stop:
-                metrics.STOPS.labels(stop.cause).inc()
-                self.journal.note("Sandbox stopped", cause=stop.cause, detail=stop.detail)
-                log.info(
-                    "sandbox stopped",
-                    sandbox=self.id,
-                    cause=stop.cause,
-                    state=stop.outcome,
-                    detail=stop.detail,
-                )
-            if durable:
-                await in_thread(self._around.records.flush)
-
-    def _dismiss_instance(self) -> None:
-        """It goes in the background."""
-        self._around.capacity.release(self.id)
-        if self._supervisor:
-            self._leaving, self._supervisor = self._supervisor, None
-            self._leaving.begin_stopping()
-
-    async def _end_instance(self) -> None:
-        self._dismiss_instance()
-        if self._leaving:
-            await self._leaving.finished.wait()
-            self._leaving = None
-
-    def _launch(self, origin: Snapshot, vacant: Vacant | None = None) -> Supervisor:
-        around, tenant = self._around, Tenant(self.id, self.record.options, origin.defaults)
-        if vacant:
-            vacant.vacancy.let(tenant)
-        supervisor = (
-            vacant.supervisor
-            if vacant
-            else Supervisor(
-                around.supervisors, running_instance(self._host, around.vmm, origin, self._holder, tenant)
-            )
-        )
-        supervisor.on_expiry = lambda: around.later(self._expire)
-        supervisor.on_failure = lambda: around.later(self._notice_failure)
-        return supervisor
-
-    async def _run(self, origin: Snapshot, timeout: float, vacant: Vacant | None = None) -> None:
-        """On failure the sandbox is as it was: the record changes only once the guest has answered."""
-        around, previous = self._around, self.record
-        await self._end_instance()
-        try:
-            if not vacant:
-                around.check_room(already_promised=bool(previous.shelved_until))
-            with around.capacity.admitting(self.id), self._host.pools.working():
-                self._supervisor = self._launch(origin, vacant)
-                await self._supervisor.started()
-                if origin.startup:
-                    await start_up(self._supervisor.instance.guest, origin.startup, self._host.config)
-            around.check_room(already_promised=True)
-            running = evolve(
-                previous,
-                state=State.RUNNING,
-                memory_lost=False,
-                delete_at=None,
-                shelved_until=None,
-                started_at=now(),
-            )
-            # Durable for a resume: after a power loss the old pause must not pass for the latest state.
-            await self._save(
-                self._with_disks(self._ending_in(running, timeout)), durable=previous.state is State.PAUSED
-            )
-            self.journal.note("Sandbox resumed" if previous.state is State.PAUSED else "Sandbox created")
-        except BaseException:
-            await despite_cancellation(self._end_instance())
-            if self.record.state is State.RUNNING:
-                await self._save(previous)
-            if not previous.writable:
-                self._holder.keep_only(previous.snapshot.blobs() if previous.state is State.PAUSED else ())
-            raise
-
-    def _ending_in(self, record: Record, timeout: float) -> Record:
-        self._running.expire_in(timeout)
-        return evolve(record, end_at=now() + timedelta(seconds=timeout))
-
-    def _with_disks(self, record: Record) -> Record:
-        instance = self._running.instance
-        return evolve(
-            record, snapshot=instance.sealed_disks(), writable=instance.writable, unflushed_in=linux.boot_id()
-        )
-
+class Sandbox(Life):
     async def start(self, timeout: float, vacant: Vacant | None = None) -> None:
         """Bring a new sandbox into being."""
         async with self._turn():
@@ -219,6 +34,15 @@ class Sandbox:
         if may_shorten or now() + timedelta(seconds=timeout) > self.record.end_at:
             await self._save(self._ending_in(self.record, timeout))
 
+    def _require_memory(self) -> None:
+        if self.record.memory_lost:
+            cause = self.record.last_stop and self.record.last_stop.cause
+            raise Conflict(
+                f"sandbox {self.id} lost its memory ({cause}), and with it its processes. "
+                "Send memory=false (on_resume='reboot') to boot it from its disk",
+                reason="sandbox_memory_lost",
+            )
+
     async def connect(self, timeout: float, *, reboot: bool = False, only_if_paused: bool = False) -> bool:
         """Resume it, or extend its life. Returns whether it was paused."""
         async with self._turn(Action.RESUME if only_if_paused else Action.CONNECT):
@@ -226,13 +50,8 @@ class Sandbox:
             if record.state is State.RUNNING:
                 await self._set_timeout(timeout, may_shorten=False)
                 return False
-            if record.memory_lost and not reboot:
-                cause = record.last_stop and record.last_stop.cause
-                raise Conflict(
-                    f"sandbox {self.id} lost its memory ({cause}), and with it its processes. "
-                    "Send memory=false (on_resume='reboot') to boot it from its disk",
-                    reason="sandbox_memory_lost",
-                )
+            if not reboot:
+                self._require_memory()
             self._around.check_room(already_promised=bool(record.shelved_until))
             with metrics.operation("resume"):
                 origin = await self._recovered_disks()
@@ -242,22 +61,10 @@ class Sandbox:
                 await self._run(origin, max(timeout, self._shelved_for))
             return True
 
-    @property
-    def _shelved_for(self) -> float:
-        return max(((self.record.shelved_until or now()) - now()).total_seconds(), 0)
-
-    async def _wake(self, timeout: float) -> None:
-        check_memory_can_run(self.record.snapshot, self._around.vmm)
-        with metrics.operation("resume"):
-            await self._run(self.record.snapshot, timeout)
-
-    async def _unshelve(self) -> None:
-        await self._wake(self._shelved_for)
-
     async def wake(self) -> bool:
         """For traffic: resume it if it is shelved, or its creator asked for that. Returns whether it did."""
         timeout = self.record.options.wakes_for
-        may_wake = timeout is not None or self._shelving or self.record.shelved_until
+        may_wake = timeout is not None or self._traffic_waits or self.record.shelved_until
         if not may_wake or (self.is_running and not self._lock.locked()):
             return False
         async with self._turn():
@@ -287,7 +94,7 @@ class Sandbox:
         async with self._turn(Action.CONFIGURE):
             record = evolve(self.record, options=evolve(self.record.options, retention=retention))
             if record.state is State.PAUSED:
-                record = evolve(record, delete_at=_deletion_time(record.end_at, retention))
+                record = evolve(record, delete_at=deletion_time(record.end_at, retention))
             await self._save(record, durable=True)
 
     async def patch_extension(self, patch: Params) -> Params:
@@ -334,22 +141,67 @@ class Sandbox:
                 await despite_cancellation(instance.vm.set_balloon(mib))
                 instance.ballooned_mib = mib
 
-    async def _capture(self, holder: Holder, *, memory: bool, carry_on: bool = True) -> Snapshot:
-        instance = self._running.instance
-        if must_merge(self.record.snapshot, self._stacks()):
-            await self._compact(self._replace)
-        with self._host.pools.working():
-            snapshot = await (
-                instance.capture(holder, carry_on=carry_on) if memory else instance.capture_disks(holder)
-            )
-        if not self._compacting and is_worth_merging(snapshot):
-            self._compacting = True
-            self._around.later(self._compact_in_background)
+    async def _present(self, holder: Holder, *, memory: bool = True) -> Snapshot:
+        if self._supervisor:
+            return await self._capture(holder, memory=memory)
+        snapshot = await self._recovered_disks()
+        holder.add(snapshot.blobs())
         return snapshot
 
-    async def capture(self, holder: Holder, *, memory: bool = True) -> Snapshot:
-        async with self._turn(Action.CAPTURE):
-            return evolve(await self._capture(holder, memory=memory), extension=self.record.options.extension)
+    async def present(self, holder: Holder) -> Snapshot:
+        """Its state now, in `holder`. If it is running it runs on."""
+        async with self._turn(Action.BRANCH):
+            return await self._present(holder)
+
+    async def _mark(self, point: Point, *, memory: bool = True) -> Point:
+        self._require_memory()
+        with self._host.store.holder() as holder:
+            content = await self._present(holder, memory=memory)
+            return self._lineage.pass_through(evolve(point, content=content))
+
+    async def mark_fork(self, action: Action, *, memory: bool = True) -> Point:
+        """A point at its present. The caller must begin `Lineage.keeping` it before awaiting anything."""
+        async with self._turn(action):
+            return await self._mark(Point("fork", self.id), memory=memory)
+
+    async def checkpoint(self, name: str | None) -> Point:
+        async with self._turn(Action.BRANCH):
+            most = self._host.config.orchestrator.max_checkpoints
+            if len(self._lineage.checkpoints(self.id)) >= most:
+                raise Conflict(
+                    f"sandbox {self.id} has reached the limit of {most} checkpoints; delete some",
+                    reason="checkpoint_limit",
+                )
+            with metrics.operation("checkpoint"):
+                point = await self._mark(Point("checkpoint", self.id, name=name))
+                try:
+                    await self._lineage.save()
+                except BaseException:
+                    self._lineage.amend(evolve(point, deleted=True))
+                    raise
+            self.journal.note("Checkpoint taken", checkpoint=point.id)
+        self._around.later(self._flush)
+        return point
+
+    async def delete_checkpoint(self, id: str) -> None:
+        async with self._turn(Action.BRANCH):
+            self._lineage.amend(evolve(self._lineage.checkpoint(self.id, id), deleted=True))
+            self._around.later(self._lineage.save)  # it must work on a full disk
+
+    async def roll_back(self, id: str, timeout: float | None, usual_timeout: float) -> None:
+        """With no `timeout` a running sandbox keeps its end, and a paused one gets the usual."""
+        async with self._turn(Action.BRANCH):
+            content, record = self._lineage.checkpoint(self.id, id).content, self.record
+            assert content
+            check_memory_can_run(content, self._around.vmm)
+            end = record.end_at if self._supervisor else record.shelved_until
+            if timeout is not None or not end:
+                end = now() + timedelta(seconds=usual_timeout if timeout is None else timeout)
+            with metrics.operation("rollback"):
+                await self._go_back(content, end)
+            self._lineage.go_back(self.id, id)
+            self._around.later(self._lineage.save)
+            self.journal.note("Sandbox rolled back", checkpoint=id)
 
     async def pause(self, *, memory: bool = True, only_if_healthy: bool = False) -> None:
         async with self._turn(Action.PAUSE):
@@ -362,90 +214,18 @@ class Sandbox:
                 await self.guest.link.ping()
             await self._pause(Cause.PAUSED, memory=memory)
 
-    def _paused(self, record: Record, cause: Cause = Cause.PAUSED) -> Record:
-        options, retention = record.options, record.options.retention
-        if retention is None and cause is Cause.EXPIRED and options.on_expiry == "default":
-            retention = self._host.config.orchestrator.expired_retention_secs
-        shelved_until = record.end_at if cause is Cause.MEMORY_PRESSURE else None
-        delete_at = None if shelved_until else _deletion_time(now(), retention)
-        return evolve(
-            record, state=State.PAUSED, end_at=now(), delete_at=delete_at, shelved_until=shelved_until
-        )
-
-    async def _pause(self, cause: Cause, *, memory: bool = True, detail: str = "") -> None:
-        with metrics.operation("pause"):
-            snapshot = await self._capture(self._holder, memory=memory, carry_on=False)
-            paused = self._paused(evolve(self.record, snapshot=snapshot, writable=()), cause)
-            try:
-                await self._save(paused, Stop(cause, State.PAUSED, detail))
-            except BaseException:
-                await self._running.instance.carry_on()
-                raise
-            self._dismiss_instance()
-            self._holder.keep_only(snapshot.blobs())
-        self._around.later(self._flush)
-
     async def shelve(self, detail: str, *, even_if_in_use: bool) -> None:
         """Pause it to free its memory. Any use resumes it."""
         async with self._turn():
             if self.is_running and (even_if_in_use or not self.use.is_open):
-                self._shelving = True
-                try:
+                with self._holding_traffic():
                     await self._pause(Cause.MEMORY_PRESSURE, detail=detail)
-                finally:
-                    self._shelving = False
                 await self._end_instance()
-
-    async def _flush(self) -> None:
-        """Make a pause survive a power loss, without holding up a resume."""
-        snapshot = self.record.snapshot
-        if self.record.state is not State.PAUSED:
-            return
-        with self._host.store.holder() as holder:
-            holder.add(snapshot.blobs())
-            await self._host.store.flush(snapshot.blobs())
-        async with self._turn():
-            if self.record.state is State.PAUSED and self.record.snapshot.id == snapshot.id:
-                await self._save(evolve(self.record, unflushed_in=None))
-        await in_thread(self._around.records.flush)
 
     async def kill(self) -> None:
         async with self._turn(Action.KILL):
             with metrics.operation("kill"):
                 await self._delete(Cause.KILLED)
-
-    async def _delete(self, cause: Cause, detail: str = "") -> None:
-        gone = evolve(self.record, state=State.GONE)
-        try:
-            await self._save(gone, Stop(cause, State.GONE, detail), durable=True)
-        except StorageError as error:
-            # Killing is how a full disk is emptied. At the next start the record is found to have no files.
-            log.error("could not record a stop", sandbox=self.id, error=str(error))
-            self._adopt(gone)
-        await self._end_instance()
-        self._holder.keep_only(())
-
-    async def _expire(self) -> None:
-        async with self._turn():
-            if not self._supervisor or not self._supervisor.expired:
-                return
-            if self.record.options.on_expiry == "kill":
-                await self._delete(Cause.EXPIRED)
-                return
-            try:
-                memory = self.record.options.expiry_keeps_memory or not await self._answers()
-                await self._pause(Cause.EXPIRED, memory=memory)
-            except AenvError:
-                self._running.expire_in(_EXPIRY_RETRY_SECONDS)
-                raise
-
-    async def _answers(self) -> bool:
-        """If not, it cannot write out its files either, and only its memory would save them."""
-        try:
-            await self.guest.link.ping()
-        except (Unavailable, GuestError):
-            return False
-        return True
 
     async def attend_when_due(self) -> None:
         """A paused sandbox's retention has ended, or a shelved one's lifetime."""
@@ -464,78 +244,3 @@ class Sandbox:
         async with self._turn():
             if self.record.state is State.RUNNING:
                 await self._pause(Cause.SHUTDOWN)
-
-    async def _notice_failure(self) -> None:
-        async with self._turn():
-            pass
-
-    async def _recovered_disks(self) -> Snapshot:
-        snapshot = self.record.snapshot
-        for index, writable in enumerate(self.record.writable):
-            recovered = await recover_layers(self._host.store, writable, self._holder)
-            snapshot = snapshot.with_stack(index, snapshot.disks[index].layers + recovered)
-        return snapshot
-
-    async def _salvage(self, cause: Cause, detail: str) -> None:
-        """Its memory is gone. Keep its disks, and let nothing wake it as if nothing had happened."""
-        stop = Stop(cause, State.PAUSED, detail)
-        lost = evolve(self.record, state=State.PAUSED, memory_lost=True, end_at=now(), last_stop=stop)
-        lost = evolve(lost, delete_at=_deletion_time(now(), lost.options.retention))
-        try:
-            snapshot = await self._recovered_disks()
-            await self._save(evolve(lost, snapshot=snapshot, writable=()), stop)
-        except StorageError as error:
-            log.error("could not recover a disk", sandbox=self.id, error=str(error))
-            self._adopt(lost)  # `writable` stays set, so a reboot tries again
-            return
-        self._holder.keep_only(snapshot.blobs())
-        self._around.later(self._flush)
-
-    async def recover(self) -> None:
-        """At start-up: work out what became of it while the daemon was away."""
-        record, store = self.record, self._host.store
-        if record.unflushed_in not in (None, linux.boot_id()):
-            await self._delete(
-                Cause.POWER_LOSS, "the host went down before this sandbox had reached its disk"
-            )
-        elif not await in_thread(
-            lambda: all(store.local_path(b.name).exists() for b in record.snapshot.blobs() if b.is_local)
-        ):
-            await self._delete(Cause.STORAGE, "some of its files are missing")
-        elif record.writable:
-            await self._salvage(Cause.NODE_LOST, "the daemon stopped without pausing this sandbox")
-        elif record.unflushed_in:
-            self._around.later(self._flush)
-
-    def _stacks(self) -> tuple[Layers, ...]:
-        if self.record.state is State.GONE:
-            return ()
-        return tuple(self._supervisor.instance.stacks) if self._supervisor else self.record.snapshot.stacks
-
-    async def _compact(self, replace: Replace) -> None:
-        await merge(self._host.store, self._host.devices, self.record.snapshot, self._stacks(), replace)
-
-    async def _compact_in_background(self) -> None:
-        async def replace_in_turn(index: int, layers: Layers, start: int, merged: Blob) -> None:
-            async with self._turn():
-                await self._replace(index, layers, start, merged)
-
-        try:
-            await self._compact(replace_in_turn)
-        finally:
-            self._compacting = False
-
-    async def _replace(self, index: int, layers: Layers, start: int, merged: Blob) -> None:
-        """Put `merged` in place of `layers[start:]`, if the stack still begins with `layers`."""
-        stacks, end = self._stacks(), len(layers)
-        if index >= len(stacks) or stacks[index][:end] != layers:
-            return
-        self._holder.add([merged])
-        if self._supervisor:
-            await self._supervisor.instance.replace(index, start, end, merged)
-            await self._save(self._with_disks(self.record))
-        else:
-            snapshot = self.record.snapshot.with_stack(index, (*layers[:start], merged, *stacks[index][end:]))
-            await self._save(evolve(self.record, snapshot=snapshot), durable=True)
-        still_used = {layer.name for stack in self._stacks() for layer in stack}
-        self._holder.drop({layer.name for layer in layers[start:]} - still_used)

@@ -108,6 +108,9 @@ class Devices:
         self.uses_ublk = ublk_mark is not None
         self._reserved = Pool(pools, "devices", bounds if self.uses_ublk else Bounds(), self._ublk_device)
 
+    async def wait_until_ready(self) -> None:
+        await self._workers.call("ping")
+
     def _locations(self, layers: Sequence[Blob]) -> list[Location]:
         return [self._store.locate(layer) for layer in layers]
 

@@ -76,6 +76,7 @@ class Store:
         self._blobs = Blobs(objects, node)
         self._collector = Collector(objects, node)
         self._hashed: dict[str, Hashed] = {}
+        self._flushed: set[str] = set()
         self._copies: dict[str, Path] = {}
         self._present: set[str] = set()  # pinned, and known to be in the repository
         self._unpinning: dict[str, trio.Event] = {}
@@ -109,9 +110,14 @@ class Store:
 
     async def flush(self, blobs: Iterable[Blob]) -> None:
         """Make the local ones survive a power loss."""
+        names = {blob.name for blob in blobs if blob.is_local} - self._flushed
         with storage_errors("flush layers"):
-            for path in [*(self.local_path(blob.name) for blob in blobs if blob.is_local), self._folder]:
+            for path in [*map(self.local_path, names), self._folder]:
                 await in_thread(flush, path)
+        self._flushed |= names
+
+    async def local_names(self) -> set[str]:
+        return {path.name.removesuffix(LOG_SUFFIX) for path in await in_thread(list, self._folder.iterdir())}
 
     async def pin(self, blobs: Iterable[Blob], holder: Holder) -> bool:
         """Hold blobs from the repository. False if some are not there."""
@@ -185,8 +191,7 @@ class Store:
 
     async def reconcile(self) -> None:
         """At start-up, once every record holds its blobs: clear away what a crash left."""
-        files = {path.name.removesuffix(LOG_SUFFIX) for path in await in_thread(list, self._folder.iterdir())}
-        pinned = await in_thread(self._blobs.pinned)
+        files, pinned = await self.local_names(), await in_thread(self._blobs.pinned)
         self._unheld |= (files | pinned) - self.holds.keys()
         self._present |= pinned & self.holds.keys()
         await self.sweep()
@@ -220,6 +225,7 @@ class Store:
         with storage_errors("delete layers"):
             for name in names:
                 self._hashed.pop(name, None)
+                self._flushed.discard(name)
                 self.local_path(name).unlink(missing_ok=True)
                 log_path(self.local_path(name)).unlink(missing_ok=True)
 

@@ -32,6 +32,8 @@ class Command:
     lifetime_ms: int = 0  # of the guest's running time, after which it is killed; 0 for no limit
     alone: bool = False  # when it exits, every other process in the guest is killed
     label: bytes = b""  # kept for `listed`
+    # Files with their content. Unless all are so, it is refused with ECANCELED.
+    premises: Sequence[tuple[str, bytes]] = ()
 
 
 class Listed(NamedTuple):
@@ -83,7 +85,7 @@ class Processes:
         program = (command.label, list(command.argv), environment, command.directory)
         account = (command.uid, command.gid, list(command.groups))
         size = command.terminal or (0, 0)
-        fields = (program, account, flags, size, command.lifetime_ms)
+        fields = (program, account, flags, size, command.lifetime_ms, list(command.premises))
         async with self._link.call(Request.SPAWN, *fields, subject=f"cannot run {command.argv[0]!r}") as call:
             yield await _attachment(call)
 

@@ -29,6 +29,17 @@ def test_the_vmm_is_confined(daemon, box):
         )
     assert (process / "root/drive0").is_block_device() == (DISKS == "ublk")
 
+    groups, size = leaks.cgroups(daemon), box.get_info()
+    assert all(str(pid) in (group / "cgroup.procs").read_text().split() for group in groups)
+
+    def limit(*names):
+        [path] = [group / name for group in groups for name in names if (group / name).exists()]
+        return int(path.read_text().split()[0])
+
+    assert limit("cpu.max", "cpu.cfs_quota_us") == size.cpu_count * 100_000 + 50_000
+    assert size.memory_mb < limit("memory.max", "memory.limit_in_bytes") >> 20 < 2 * size.memory_mb + 300
+    assert limit("pids.max") == size.cpu_count + 128
+
 
 def test_create_pause_resume_snapshot_and_fork(box):
     box.files.write("app/note.txt", "héllo")

@@ -75,6 +75,8 @@ def test_every_route_answers_as_described(new_daemon, registry):
     box = f"/sandboxes/{handle['sandboxID']}"
     for action in ("pause", "resume", "timeout", "refreshes", "fork", "snapshots"):
         call(f"POST {box}/{action}", {"timeout": 600, "name": "saved"})
+    point = call(f"POST {box}/checkpoints")["checkpointID"]
+    call(f"POST {box}/rollback", {"checkpointID": point})
     for setting in ("network", "paused-retention", "balloon"):
         call(f"PUT {box}/{setting}", {"amountMB": 0})
     inside = {"E2b-Sandbox-Id": handle["sandboxID"], "X-Access-Token": handle["envdAccessToken"]}
@@ -106,11 +108,13 @@ def test_every_route_answers_as_described(new_daemon, registry):
         /sandboxes/metrics?sandbox_ids={handle["sandboxID"]} /snapshots /snapshots/saved
         /templates /v2/templates /templates/made /v2/templates/made /templates/aliases/made
         /templates/made/tags /templates/made/builds {route}/status {route}/logs
+        {box}/checkpoints {box}/checkpoints/{point} {box}/lineage {box}/diff?memory=false /pools
         /volumes /volumes/{volume["volumeID"]}
     """
     for path in readable.split():
         call(f"GET {path}")
     call(f"DELETE /volumes/{volume['volumeID']}")
-    call("DELETE /templates/made")
+    for path in (f"{box}/checkpoints/{point}", "/pools", "/templates/made"):
+        call(f"DELETE {path}")
     # This one needs an extension. The test of the hooks calls it.
     assert operations() - seen == {("patch", "/sandboxes/{id}/custom-extension-params")}

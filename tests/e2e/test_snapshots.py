@@ -86,11 +86,13 @@ def test_forks_share_their_parents_pages(daemon, box):
     for child in box.fork(count=2):
         sh(child, "cksum /dev/shm/shared")
     for pid in set(daemon.vmm_pids()) - set(parent):
-        mapping = Path(f"/proc/{pid}/smaps").read_text().partition(" /memory\n")[2]
+        mappings = re.split(r"\n(?=[0-9a-f]+-)", Path(f"/proc/{pid}/smaps").read_text())
+        of_guest = "".join(each for each in mappings if re.match(r".*(/memory|/layers/\w+)\n", each))
         kib = {
-            name: int(re.search(rf"{name}:\s+(\d+)", mapping)[1]) for name in ("Shared_Clean", "Anonymous")
+            name: sum(map(int, re.findall(rf"{name}:\s+(\d+)", of_guest)))
+            for name in ("Shared_Clean", "Shared_Dirty", "Anonymous")
         }
-        assert kib["Shared_Clean"] > 64 << 10
+        assert kib["Shared_Clean"] + kib["Shared_Dirty"] > 64 << 10
         assert kib["Anonymous"] < 32 << 10
 
 

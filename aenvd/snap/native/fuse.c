@@ -15,6 +15,7 @@
 
 #define FOREVER (1u << 31)
 #define SPARE_THREADS 4
+#define PIPES 8
 /* With its header, a reply must fit the largest pipe that needs no privilege. */
 #define PIPE_SIZE (1 << 20)
 #define LARGEST_TRANSFER (PIPE_SIZE / 2)
@@ -31,9 +32,14 @@ struct export {
 /* One thread's. */
 struct desk {
     uint8_t *buffer;
-    int pipe[2];
     uint64_t unique;
 };
+
+/* Threads come and go, and borrow these. A read that finds none free is copied instead. */
+static struct conduit {
+    atomic_flag taken;
+    int pipe[2];
+} conduits[PIPES];
 
 static int device;
 static atomic_int waiting;
@@ -66,24 +72,30 @@ static struct export find(uint64_t node)
     return found;
 }
 
-static void close_pipe(struct desk *desk)
+static void open_pipe(struct conduit *conduit)
 {
-    close(desk->pipe[0]);
-    close(desk->pipe[1]);
-    desk->pipe[0] = desk->pipe[1] = -1;
+    if (pipe2(conduit->pipe, O_CLOEXEC | O_NONBLOCK))
+        conduit->pipe[0] = conduit->pipe[1] = -1;
+    fcntl(conduit->pipe[0], F_SETPIPE_SZ, PIPE_SIZE);
 }
 
 static bool reply_by_splice(struct desk *desk, struct stack *stack, uint64_t offset, uint64_t length)
 {
+    struct conduit *conduit = conduits;
+    while (atomic_flag_test_and_set(&conduit->taken))
+        if (++conduit == conduits + PIPES)
+            return false;
     struct fuse_out_header header = {sizeof header + length, 0, desk->unique};
-    bool has_pipe = desk->pipe[0] >= 0 ||
-                    (!pipe2(desk->pipe, O_CLOEXEC | O_NONBLOCK) && fcntl(desk->pipe[0], F_SETPIPE_SZ, PIPE_SIZE) > 0);
-    if (has_pipe && write(desk->pipe[1], &header, sizeof header) == sizeof header &&
-        !stack_splice(stack, offset, desk->pipe[1], length) &&
-        splice(desk->pipe[0], NULL, device, NULL, header.len, 0) == header.len)
-        return true;
-    close_pipe(desk);
-    return false;
+    bool sent = write(conduit->pipe[1], &header, sizeof header) == sizeof header &&
+                !stack_splice(stack, offset, conduit->pipe[1], length) &&
+                splice(conduit->pipe[0], NULL, device, NULL, header.len, 0) == header.len;
+    if (!sent) { /* part of a reply is left in it */
+        close(conduit->pipe[0]);
+        close(conduit->pipe[1]);
+        open_pipe(conduit);
+    }
+    atomic_flag_clear(&conduit->taken);
+    return sent;
 }
 
 static void answer_read(struct desk *desk, struct stack *stack, struct fuse_read_in asked)
@@ -174,7 +186,7 @@ static void add_thread(void);
 
 static void *serve(void *unused)
 {
-    struct desk desk = {mmap(NULL, BUFFER_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), {-1, -1}, 0};
+    struct desk desk = {mmap(NULL, BUFFER_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 0};
     must(desk.buffer == MAP_FAILED ? NULL : desk.buffer);
     for (bool wanted = true; wanted;) {
         if (read(device, desk.buffer, BUFFER_SIZE) < 0) {
@@ -190,7 +202,6 @@ static void *serve(void *unused)
         wanted = waiting < SPARE_THREADS;
         waiting += wanted;
     }
-    close_pipe(&desk);
     munmap(desk.buffer, BUFFER_SIZE);
     return unused;
 }
@@ -208,6 +219,8 @@ static void add_thread(void)
 void fuse_start(int fd)
 {
     device = fd;
+    for (int number = 0; number < PIPES; number++)
+        open_pipe(&conduits[number]);
     add_thread();
 }
 

@@ -92,5 +92,6 @@ handler handle_watch, handle_watch_events, handle_unwatch;
 handler handle_relay, handle_unrelay;
 
 int reply_done(struct connection *c);
+bool files_are_as_given(struct connection *c);
 int put_entry(struct connection *c, enum reply_kind kind, const char *path);
 int make_parents(const char *path, uid_t uid, gid_t gid);

@@ -167,7 +167,10 @@ int handle_spawn(struct connection *c)
     struct command command = take_command(c);
     struct process *p = new_process(&command);
     struct reader reader = {.wake = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    bool is_current = files_are_as_given(c); /* those from which the host worked out the command */
     int error = c->malformed || !command.argv[0] ? EPROTO : p->wake < 0 || reader.wake < 0 ? EMFILE : 0;
+    if (!error && !is_current)
+        error = ECANCELED;
     if (!error)
         error = p->terminal ? open_terminal(&command, p) : open_pipes(&command, p);
     if (!error)

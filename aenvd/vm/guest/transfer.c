@@ -77,6 +77,23 @@ int handle_read_small(struct connection *c)
     return reply_done(c);
 }
 
+/* Whether each file in the frame's list has the content beside it. One that cannot be read is empty. */
+bool files_are_as_given(struct connection *c)
+{
+    bool same = true;
+    for (size_t files = take_count(c); files > 0 && same; files--) {
+        int fd = open_regular(take_text(c), O_RDONLY, &(struct stat){0});
+        struct bytes expected = take_bytes(c);
+        uint8_t *content = resize(NULL, expected.size + 1);
+        ssize_t size = fd < 0 ? 0 : read(fd, content, expected.size + 1);
+        same = size == (ssize_t)expected.size && !memcmp(content, expected.data, size);
+        free(content);
+        if (fd >= 0)
+            close(fd);
+    }
+    return same;
+}
+
 /* Takes in the whole upload even after a failed write, to stay in step with the host. */
 static int receive_upload(struct connection *c, int fd)
 {

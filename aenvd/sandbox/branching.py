@@ -1,0 +1,92 @@
+"""Forks and snapshots: what is made from a sandbox's present, or from one of its checkpoints."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import trio
+from attrs import evolve
+
+from aenvd import metrics
+from aenvd.errors import AenvError, Conflict
+from aenvd.sandbox.lifecycle import Action
+from aenvd.sandbox.node import Node
+from aenvd.sandbox.rebooting import check_memory_can_run, disks_alone
+from aenvd.sandbox.records import Point
+from aenvd.sandbox.sandbox import Sandbox
+from aenvd.snap.catalog import DEFAULT_TAG, Template, random_id, split_reference
+from aenvd.snap.manifest import Snapshot
+from aenvd.tasks import in_thread, task_group
+
+# More at once would only make each of them slower.
+_STARTS_AT_ONCE = max(16, 4 * len(os.sched_getaffinity(0)))
+
+
+@asynccontextmanager
+async def _branching_point(
+    node: Node, sandbox: Sandbox, checkpoint: str | None, action: Action, *, memory: bool = True
+) -> AsyncIterator[tuple[Point, Snapshot]]:
+    if checkpoint is None:
+        point = await sandbox.mark_fork(action, memory=memory)
+    else:
+        point = node.lineage.checkpoint(sandbox.id, checkpoint)
+    assert point.content
+    with node.lineage.keeping(point):
+        yield point, point.content
+
+
+async def fork(
+    node: Node, parent: Sandbox, count: int, timeout: float, checkpoint: str | None = None
+) -> list[Sandbox | AenvError]:
+    """At most one capture, and `count` restores at once. Each child may fail alone."""
+    children: list[Sandbox | AenvError] = []
+    limiter = trio.CapacityLimiter(_STARTS_AT_ONCE)
+
+    async def start_child(start: Point, origin: Snapshot) -> None:
+        async with limiter:
+            try:
+                children.append(await node.begin(random_id(), start, origin, parent.record.options, timeout))
+            except AenvError as error:
+                children.append(error)
+
+    with metrics.operation("fork"):
+        async with (
+            _branching_point(node, parent, checkpoint, Action.BRANCH) as (start, origin),
+            task_group() as starts,
+        ):
+            check_memory_can_run(origin, node.vmm)
+            for _ in range(count):
+                starts.start_soon(start_child, start, origin)
+    return children
+
+
+async def snapshot(
+    node: Node, sandbox: Sandbox, reference: str | None, checkpoint: str | None = None, *, memory: bool = True
+) -> tuple[Template, str]:
+    """Commit it, or its checkpoint, to the repository. Returns the snapshot and its tag."""
+    store = node.host.store
+    name, tag = split_reference(reference) if reference else (None, DEFAULT_TAG)
+    if name and (taken := await in_thread(store.catalog.find, name)) and taken.name != name:
+        raise Conflict(f"the name {name!r} is the ID of another template; choose another")
+    with store.holder() as holder, metrics.operation("snapshot"):
+        async with _branching_point(node, sandbox, checkpoint, Action.CAPTURE, memory=memory) as (
+            point,
+            content,
+        ):
+            if not memory:
+                check_memory_can_run(content, node.vmm)
+                content = await disks_alone(content, node.host, node.vmm, holder)
+            with metrics.phase("publish"):
+                published = await store.publish(
+                    evolve(content, extension=sandbox.record.options.extension), holder
+                )
+            with metrics.phase("commit"):
+                template = await in_thread(
+                    store.catalog.commit, published, "snapshot", name, (tag,), sandbox.id
+                )
+            # A checkpoint stays one, with the snapshot under it.
+            place = Point("snapshot", sandbox.id, point.id) if checkpoint else node.lineage[point.id]
+            label = f"{template.name or template.id}:{tag}"
+            node.lineage.amend(evolve(place, kind="snapshot", content=None, name=label, build=published.id))
+    node.later(node.lineage.save)
+    return template, tag

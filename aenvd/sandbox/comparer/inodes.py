@@ -1,0 +1,126 @@
+"""From the ranges in which two ext4 disks may differ, to the inodes that may.
+
+Times prove nothing, as a guest's root can set them all. An inode is the same on both disks if its own
+bytes are, and none of the blocks that it maps lies in those ranges.
+"""
+
+import os
+import struct
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+
+_SUPERBLOCK = struct.Struct("<I16xII4xI4xI40xIH2x4xII")
+_META_GROUPS, _WIDE_DESCRIPTORS, _SPARSE_SUPERBLOCKS = 0x10, 0x80, 0x1
+_INODES_UNUSED = 0x1
+_INODE = struct.Struct("<H24xHII")  # mode, links, blocks, flags
+_USES_EXTENTS = 0x80000
+_TREE, _TREE_SIZE, _ATTRIBUTE_BLOCK = 40, 60, 104
+_LEAF, _BRANCH = struct.Struct("<4xHHI"), struct.Struct("<4xIH2x")
+_DIRECTORY, _KIND = 0o040000, 0o170000
+_ROOT = 2
+
+
+class Ranges:
+    def __init__(self, spans: Iterable[tuple[int, int]]) -> None:
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        for start, end in sorted(spans):
+            if self._ends and start <= self._ends[-1]:
+                self._ends[-1] = max(end, self._ends[-1])
+            else:
+                self._starts.append(start)
+                self._ends.append(end)
+
+    def touch(self, start: int, length: int) -> bool:
+        at = bisect_right(self._ends, start)
+        return at < len(self._starts) and self._starts[at] < start + length
+
+
+def _is_power(number: int, base: int) -> bool:
+    while number > 1 and number % base == 0:
+        number //= base
+    return number == 1
+
+
+class Filesystem:
+    def __init__(self, device: str) -> None:
+        self.fd = os.open(device, os.O_RDONLY)
+        block = os.pread(self.fd, 1024, 1024)
+        inodes, self._first_block, shift, self._group_blocks, self._group_inodes, *rest = (
+            _SUPERBLOCK.unpack_from(block)
+        )
+        self.first_inode, self.inode_size, self._features, self._read_only_features = rest
+        self.block_size, self._groups = 1024 << shift, inodes // self._group_inodes
+        self._descriptor_size = (
+            struct.unpack_from("<H", block, 254)[0] if self._features & _WIDE_DESCRIPTORS else 32
+        )
+        self._first_meta_group = struct.unpack_from("<I", block, 260)[0]
+
+    def block(self, number: int) -> bytes:
+        return os.pread(self.fd, self.block_size, number * self.block_size)
+
+    def _descriptor_block(self, index: int, per_block: int) -> int:
+        if not self._features & _META_GROUPS or index < self._first_meta_group:
+            return int(self._first_block + 1 + index)
+        group = index * per_block
+        sparse = self._read_only_features & _SPARSE_SUPERBLOCKS
+        has_superblock = not sparse or not group or any(_is_power(group, base) for base in (3, 5, 7))
+        return int(self._first_block + group * self._group_blocks + has_superblock)
+
+    def tables(self) -> Iterator[tuple[int, int, bytes]]:
+        """For each group that has inodes: its first one's number, its table's offset, and its bitmap."""
+        per_block = self.block_size // self._descriptor_size
+        for group in range(self._groups):
+            if group % per_block == 0:
+                block = self.block(self._descriptor_block(group // per_block, per_block))
+            at = group % per_block * self._descriptor_size
+            bitmap, table, flags = struct.unpack_from("<4xII6xH", block, at)
+            if self._descriptor_size >= 64:
+                high_bitmap, high_table = struct.unpack_from("<II", block, at + 36)
+                bitmap, table = bitmap | high_bitmap << 32, table | high_table << 32
+            if not flags & _INODES_UNUSED:
+                used = self.block(bitmap)[: self._group_inodes // 8].rstrip(b"\0")
+                yield group * self._group_inodes + 1, table * self.block_size, used
+
+    def maps_any(self, node: bytes, ranges: Ranges, deepest: int = 5) -> bool:
+        """`node` is one of an extent tree."""
+        count, _, depth = struct.unpack_from("<HHH", node, 2)
+        entries, size = node[12 : 12 + 12 * count], self.block_size
+        if depth > deepest or len(entries) != 12 * count:
+            return True
+        if depth == 0:
+            for length, high, low in _LEAF.iter_unpack(entries):
+                if ranges.touch((high << 32 | low) * size, (length - 32768 * (length > 32768)) * size):
+                    return True
+            return False
+        blocks = (high << 32 | low for low, high in _BRANCH.iter_unpack(entries))
+        return any(
+            ranges.touch(at * size, size) or self.maps_any(self.block(at), ranges, depth - 1) for at in blocks
+        )
+
+
+def suspects(before_device: str, after_device: str, ranges: Ranges) -> dict[int, int]:
+    """The later disk's inodes that may differ from the earlier one's, each with how many names it has."""
+    after, before, found = Filesystem(after_device), os.open(before_device, os.O_RDONLY), {}
+    size = after.inode_size
+    for first, offset, bitmap in after.tables():
+        table = os.pread(after.fd, len(bitmap) * 8 * size, offset)
+        old_table = os.pread(before, len(table), offset) if ranges.touch(offset, len(table)) else table
+        for at in range(0, len(table), size):
+            mode, links, blocks, flags = _INODE.unpack_from(table, at)
+            number = first + at // size
+            if not links or not bitmap[at // size >> 3] >> (at // size & 7) & 1:
+                continue
+            differs = old_table is not table and table[at : at + size] != old_table[at : at + size]
+            if not differs and blocks:
+                attributes = int.from_bytes(
+                    table[at + _ATTRIBUTE_BLOCK : at + _ATTRIBUTE_BLOCK + 4], "little"
+                )
+                differs = (
+                    not flags & _USES_EXTENTS
+                    or after.maps_any(table[at + _TREE : at + _TREE + _TREE_SIZE], ranges)
+                    or bool(attributes and ranges.touch(attributes * after.block_size, after.block_size))
+                )
+            if differs and (number >= after.first_inode or number == _ROOT):
+                found[number] = 1 if mode & _KIND == _DIRECTORY else links
+    return found

@@ -1,0 +1,122 @@
+"""Finds the paths that differ between two mounted trees, looking only where something may have changed."""
+
+import heapq
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple
+
+BEFORE, AFTER = "/before", "/after"
+
+# Large, and seldom changed. The search for an inode's names tries them last.
+_SYSTEM = ("/usr", "/lib", "/opt", "/var/lib")
+
+
+class Change(NamedTuple):
+    path: str
+    before: os.stat_result | None
+    after: os.stat_result | None
+
+
+class _Name(NamedTuple):
+    inode: int
+    is_directory: bool
+
+
+def _names(folder: str) -> dict[str, _Name]:
+    with os.scandir(folder) as entries:
+        return {each.name: _Name(each.inode(), each.is_dir(follow_symlinks=False)) for each in entries}
+
+
+def _resolve(root: str, path: str) -> _Name | None:
+    """No link is followed, as it would lead into this VM's own files."""
+    status = os.lstat(root)
+    for part in filter(None, path.split("/")):
+        if not stat.S_ISDIR(status.st_mode) or not os.path.lexists(root := f"{root}/{part}"):
+            return None
+        status = os.lstat(root)
+    return _Name(status.st_ino, stat.S_ISDIR(status.st_mode))
+
+
+def _data_ranges(fd: int) -> Iterator[tuple[int, int]]:
+    end = 0
+    with suppress(OSError):  # there is no more data
+        while True:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+            yield start, (end := os.lseek(fd, start, os.SEEK_HOLE))
+
+
+def same_content(path: str) -> bool:
+    """Of two regular files of one size. Holes in both are not read."""
+    with open(BEFORE + path, "rb", 0) as one, open(AFTER + path, "rb", 0) as other:
+        fds = (one.fileno(), other.fileno())
+        return all(
+            os.pread(fds[0], length := min(end - at, 1 << 20), at) == os.pread(fds[1], length, at)
+            for start, end in {span for fd in fds for span in _data_ranges(fd)}
+            for at in range(start, end, 1 << 20)
+        )
+
+
+def _description(path: str, status: os.stat_result) -> tuple[object, ...]:
+    """Times are left out, and so is a directory's size."""
+    names = os.listxattr(path, follow_symlinks=False)
+    attributes = {name: os.getxattr(path, name, follow_symlinks=False) for name in names}
+    size = 0 if stat.S_ISDIR(status.st_mode) else status.st_size
+    target = os.readlink(path) if stat.S_ISLNK(status.st_mode) else ""
+    return status.st_mode, status.st_uid, status.st_gid, status.st_rdev, size, target, attributes
+
+
+def _examine(path: str, was: bool, is_now: bool) -> Change | None:
+    before, after = (
+        os.lstat(root + path) if there else None for root, there in ((BEFORE, was), (AFTER, is_now))
+    )
+    if before and after and _description(BEFORE + path, before) == _description(AFTER + path, after):
+        return None if not stat.S_ISREG(after.st_mode) or same_content(path) else Change(path, before, after)
+    return Change(path, before, after)
+
+
+class Walk:
+    def __init__(self, suspects: dict[int, int] | None) -> None:
+        """With no `suspects`, every inode is one."""
+        self.is_incomplete = False
+        self._suspects, self._unfound = suspects, dict(suspects or {})
+        # Directories to go into. Those that are known to differ come first.
+        self._waiting: list[tuple[bool, bool, int, str, bool, bool]] = []
+
+    def _visit(self, path: str, before: _Name | None, after: _Name | None) -> Change | None:
+        if after and after.inode in self._unfound:
+            self._unfound[after.inode] -= 1
+            if not self._unfound[after.inode]:
+                del self._unfound[after.inode]
+        same = bool(
+            after and before == after and self._suspects is not None and after.inode not in self._suspects
+        )
+        was_folder, is_folder = bool(before and before.is_directory), bool(after and after.is_directory)
+        if was_folder or is_folder:
+            heapq.heappush(
+                self._waiting, (same, path.startswith(_SYSTEM), path.count("/"), path, was_folder, is_folder)
+            )
+        return None if same else _examine(path, bool(before), bool(after))
+
+    def _children(
+        self, folder: str, same: bool, was_folder: bool, is_folder: bool
+    ) -> Iterator[Change | None]:
+        after = _names(AFTER + folder) if is_folder else {}
+        before = after if same else _names(BEFORE + folder) if was_folder else {}
+        for name in sorted(before.keys() | after.keys()):
+            old, new = before.get(name), after.get(name)
+            if new and same and not new.is_directory and new.inode not in (self._suspects or ()):
+                continue
+            yield self._visit(f"{folder}/{name}", old, new)
+
+    def changes(self, top: str) -> Iterator[Change]:
+        before, after, top = _resolve(BEFORE, top), _resolve(AFTER, top), top.rstrip("/")
+        if (before or after) and (change := self._visit(top, before, after)):
+            yield change
+        while self._waiting and (self._unfound or not self._waiting[0][0]):
+            same, _, _, folder, was_folder, is_folder = heapq.heappop(self._waiting)
+            try:
+                yield from filter(None, self._children(folder, same, was_folder, is_folder))
+            except OSError:  # a path that is too long, or a damaged directory
+                self.is_incomplete = True

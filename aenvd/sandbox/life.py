@@ -1,0 +1,434 @@
+"""A sandbox's changes of state, across its instances. They take turns, and each leaves a legal state."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, nullcontext
+from datetime import datetime, timedelta
+from typing import Any
+
+import trio
+from attrs import evolve, frozen
+
+from aenvd import linux, metrics
+from aenvd.errors import (
+    AenvError,
+    GuestError,
+    GuestGone,
+    StorageError,
+    Unavailable,
+)
+from aenvd.log import log
+from aenvd.sandbox.capacity import Capacity
+from aenvd.sandbox.guest import Guest
+from aenvd.sandbox.host import Host
+from aenvd.sandbox.journal import Journal
+from aenvd.sandbox.lifecycle import NEED_IT_RUNNING, Action, Cause, State, check
+from aenvd.sandbox.lineage import Lineage
+from aenvd.sandbox.merging import Replace, is_worth_merging, merge, must_merge
+from aenvd.sandbox.rebooting import check_memory_can_run
+from aenvd.sandbox.records import Record, Records, Stop
+from aenvd.sandbox.registry import Registry
+from aenvd.sandbox.restore import Tenant, running_instance
+from aenvd.sandbox.spares import Vacant
+from aenvd.sandbox.startup import start_up
+from aenvd.sandbox.supervisor import Supervisor
+from aenvd.sandbox.use import Use
+from aenvd.snap.devices import recover_layers
+from aenvd.snap.manifest import Blob, Layers, Snapshot, now
+from aenvd.snap.store import Holder
+from aenvd.tasks import despite_cancellation, in_thread
+from aenvd.vm.machine import Vmm
+
+_EXPIRY_RETRY_SECONDS = 30
+
+
+@frozen
+class Surroundings:
+    host: Host
+    vmm: Vmm
+    records: Records
+    supervisors: trio.Nursery
+    # Runs a chore in the background, and logs its failure.
+    later: Callable[[Callable[[], Awaitable[None]]], None]
+    registry: Registry[Any]
+    lineage: Lineage
+    capacity: Capacity
+    draining: trio.Event
+
+    def check_room(self, *, already_promised: bool = False) -> None:
+        if self.draining.is_set():
+            raise Unavailable("the node is shutting down")
+        if not already_promised:
+            self.capacity.check()
+
+
+def deletion_time(paused_at: datetime, retention: int | None) -> datetime | None:
+    return paused_at + timedelta(seconds=retention) if retention else None
+
+
+class Life:
+    def __init__(self, surroundings: Surroundings, record: Record, holder: Holder | None = None) -> None:
+        self.journal, self.use = Journal(), Use()
+        self._around, self._host, self._lineage = surroundings, surroundings.host, surroundings.lineage
+        self._adopt(record)
+        self._holder = holder or self._host.store.holder()
+        self._holder.add(record.snapshot.blobs())
+        self._lock = trio.Lock()
+        self._supervisor: Supervisor | None = None
+        self._leaving: list[Supervisor] = []  # earlier instances', until they have gone
+        self._compacting = self._traffic_waits = False
+
+    def _adopt(self, record: Record) -> None:
+        self.record = record
+        self._around.registry.note(self, record)
+
+    @property
+    def id(self) -> str:
+        return self.record.id
+
+    @property
+    def is_running(self) -> bool:
+        return self.record.state is State.RUNNING and bool(self._supervisor and self._supervisor.alive)
+
+    @property
+    def guest(self) -> Guest:
+        if not self.is_running:
+            raise GuestGone("the sandbox is not running")
+        return self._running.instance.guest
+
+    @property
+    def _running(self) -> Supervisor:
+        assert self._supervisor
+        return self._supervisor
+
+    @asynccontextmanager
+    async def _turn(self, action: Action | None = None) -> AsyncIterator[None]:
+        """A user's call names its action."""
+        with self.use.request() if action else nullcontext():
+            async with self._lock:
+                # An instance that has died is dealt with first, whoever gets here first.
+                if self._supervisor and not self._supervisor.alive:
+                    await self._supervisor.finished.wait()
+                    failure = self._supervisor.failure
+                    await self._end_instance()
+                    await self._salvage(*(failure or (Cause.VMM_CRASH, "")))
+                if self.record.shelved_until and action in NEED_IT_RUNNING:
+                    await self._unshelve()
+                if action and not (self.record.shelved_until and action is Action.PAUSE):
+                    check(self.id, self.record.state, action)
+                yield
+
+    @contextmanager
+    def _holding_traffic(self) -> Iterator[None]:
+        """Requests that come meanwhile wait for the outcome."""
+        self._traffic_waits = True
+        try:
+            yield
+        finally:
+            self._traffic_waits = False
+
+    async def _save(self, record: Record, stop: Stop | None = None, *, durable: bool = False) -> None:
+        record = evolve(record, last_stop=stop) if stop else record
+        with metrics.phase("record"):
+            await self._lineage.save(record, stop)
+            self._adopt(record)
+            if stop:
+                metrics.STOPS.labels(stop.cause).inc()
+                self.journal.note("Sandbox stopped", cause=stop.cause, detail=stop.detail)
+                log.info(
+                    "sandbox stopped",
+                    sandbox=self.id,
+                    cause=stop.cause,
+                    state=stop.outcome,
+                    detail=stop.detail,
+                )
+            if durable:
+                await in_thread(self._around.records.flush)
+
+    def _dismiss_instance(self) -> None:
+        """It goes in the background."""
+        self._around.capacity.release(self.id)
+        if self._supervisor:
+            self._dismiss(self._supervisor)
+            self._supervisor = None
+
+    def _dismiss(self, supervisor: Supervisor) -> None:
+        self._leaving = [*(each for each in self._leaving if not each.finished.is_set()), supervisor]
+        supervisor.begin_stopping()
+
+    async def _end_instance(self) -> None:
+        self._dismiss_instance()
+        while self._leaving:
+            await self._leaving[-1].finished.wait()
+            self._leaving.pop()
+
+    def _launch(self, origin: Snapshot, vacant: Vacant | None = None) -> Supervisor:
+        around, tenant = self._around, Tenant(self.id, self.record.options, origin.defaults)
+        if vacant:
+            vacant.vacancy.let(tenant)
+        supervisor = (
+            vacant.supervisor
+            if vacant
+            else Supervisor(
+                around.supervisors, running_instance(self._host, around.vmm, origin, self._holder, tenant)
+            )
+        )
+        supervisor.on_expiry = lambda: around.later(self._expire)
+        supervisor.on_failure = lambda: around.later(self._notice_failure)
+        return supervisor
+
+    async def _run(self, origin: Snapshot, timeout: float, vacant: Vacant | None = None) -> None:
+        """On failure the sandbox is as it was: the record changes only once the guest has answered."""
+        around, previous = self._around, self.record
+        await self._end_instance()
+        try:
+            if not vacant:
+                around.check_room(already_promised=bool(previous.shelved_until))
+            with around.capacity.admitting(self.id), self._host.pools.working():
+                self._supervisor = self._launch(origin, vacant)
+                await self._supervisor.started()
+                if origin.startup:
+                    await start_up(self._supervisor.instance.guest, origin.startup, self._host.config)
+            around.check_room(already_promised=True)
+            running = evolve(
+                previous,
+                state=State.RUNNING,
+                memory_lost=False,
+                delete_at=None,
+                shelved_until=None,
+                started_at=now(),
+            )
+            # Durable for a resume: after a power loss the old pause must not pass for the latest state.
+            await self._save(
+                self._with_disks(self._ending_in(running, timeout)), durable=previous.state is State.PAUSED
+            )
+            self.journal.note("Sandbox resumed" if previous.state is State.PAUSED else "Sandbox created")
+        except BaseException:
+            await despite_cancellation(self._end_instance())
+            if self.record.state is State.RUNNING:
+                await self._save(previous)
+            if not previous.writable:
+                self._holder.keep_only(previous.snapshot.blobs() if previous.state is State.PAUSED else ())
+            raise
+
+    async def _run_instead(self, origin: Snapshot, end: datetime) -> None:
+        """The old instance only stands still until the new one has answered, so a failure loses nothing."""
+        self._around.check_room(already_promised=True)
+        old = self._running
+        try:
+            with self._host.pools.working():
+                await old.instance.halt()
+                new = self._launch(origin)
+                try:
+                    await new.started()
+                    self._supervisor = new
+                    new.expire_in((end - now()).total_seconds())
+                    await self._save(self._with_disks(evolve(self.record, end_at=end)))
+                except BaseException:
+                    self._supervisor = old
+                    await despite_cancellation(new.stop())
+                    raise
+        except BaseException:
+            await old.instance.carry_on()
+            raise
+        self._dismiss(old)
+
+    async def _go_back(self, origin: Snapshot, end: datetime) -> None:
+        """Give up the present, running or paused, and run `origin`."""
+        unwanted, self._holder = self._holder, self._host.store.holder()
+        self._holder.add(origin.blobs())
+        try:
+            with self._holding_traffic():
+                if self._supervisor:
+                    await self._run_instead(origin, end)
+                else:
+                    await self._run(origin, (end - now()).total_seconds())
+        except BaseException:
+            unwanted, self._holder = self._holder, unwanted
+            raise
+        finally:
+            unwanted.keep_only(())
+
+    def _ending_in(self, record: Record, timeout: float) -> Record:
+        self._running.expire_in(timeout)
+        return evolve(record, end_at=now() + timedelta(seconds=timeout))
+
+    def _with_disks(self, record: Record) -> Record:
+        instance = self._running.instance
+        return evolve(
+            record, snapshot=instance.sealed_disks(), writable=instance.writable, unflushed_in=linux.boot_id()
+        )
+
+    @property
+    def _shelved_for(self) -> float:
+        return max(((self.record.shelved_until or now()) - now()).total_seconds(), 0)
+
+    async def _wake(self, timeout: float) -> None:
+        check_memory_can_run(self.record.snapshot, self._around.vmm)
+        with metrics.operation("resume"):
+            await self._run(self.record.snapshot, timeout)
+
+    async def _unshelve(self) -> None:
+        await self._wake(self._shelved_for)
+
+    async def _capture(self, holder: Holder, *, memory: bool, carry_on: bool = True) -> Snapshot:
+        instance = self._running.instance
+        if must_merge(self.record.snapshot, self._stacks()):
+            await self._compact(self._replace)
+        known = {layer for layers in instance.stacks for layer in layers}
+        with self._host.pools.working():
+            snapshot = await (
+                instance.capture(holder, carry_on=carry_on) if memory else instance.capture_disks(holder)
+            )
+        added = [layer for layers in snapshot.stacks for layer in layers if layer not in known]
+        added += [snapshot.memory.device_state] if snapshot.memory else []
+        self._lineage.grow(self.id, sum(blob.size for blob in added))
+        if not self._compacting and is_worth_merging(snapshot):
+            self._compacting = True
+            self._around.later(self._compact_in_background)
+        return snapshot
+
+    def _paused(self, record: Record, cause: Cause = Cause.PAUSED) -> Record:
+        options, retention = record.options, record.options.retention
+        if retention is None and cause is Cause.EXPIRED and options.on_expiry == "default":
+            retention = self._host.config.orchestrator.expired_retention_secs
+        shelved_until = record.end_at if cause is Cause.MEMORY_PRESSURE else None
+        delete_at = None if shelved_until else deletion_time(now(), retention)
+        return evolve(
+            record, state=State.PAUSED, end_at=now(), delete_at=delete_at, shelved_until=shelved_until
+        )
+
+    async def _pause(self, cause: Cause, *, memory: bool = True, detail: str = "") -> None:
+        with metrics.operation("pause"):
+            snapshot = await self._capture(self._holder, memory=memory, carry_on=False)
+            paused = self._paused(evolve(self.record, snapshot=snapshot, writable=()), cause)
+            try:
+                await self._save(paused, Stop(cause, State.PAUSED, detail))
+            except BaseException:
+                await self._running.instance.carry_on()
+                raise
+            self._dismiss_instance()
+            self._holder.keep_only(snapshot.blobs())
+        self._around.later(self._flush)
+
+    async def _flush(self) -> None:
+        """Make a pause survive a power loss, without holding up a resume."""
+        snapshot = self.record.snapshot
+        if self.record.state is not State.PAUSED or self.id not in self._lineage:
+            return
+        with self._host.store.holder() as holder:
+            blobs = {blob for each in (snapshot, *self._lineage.contents(self.id)) for blob in each.blobs()}
+            holder.add(blobs)
+            await self._host.store.flush(blobs)
+        async with self._turn():
+            if self.record.state is State.PAUSED and self.record.snapshot.id == snapshot.id:
+                await self._save(evolve(self.record, unflushed_in=None))
+        await in_thread(self._around.records.flush)
+
+    async def _delete(self, cause: Cause, detail: str = "") -> None:
+        gone = evolve(self.record, state=State.GONE)
+        self._lineage.end(self.id)
+        try:
+            await self._save(gone, Stop(cause, State.GONE, detail), durable=True)
+        except StorageError as error:
+            # Killing is how a full disk is emptied. At the next start the record is found to have no files.
+            log.error("could not record a stop", sandbox=self.id, error=str(error))
+            self._adopt(gone)
+        await self._end_instance()
+        self._holder.keep_only(())
+
+    async def _expire(self) -> None:
+        async with self._turn():
+            if not self._supervisor or not self._supervisor.expired:
+                return
+            if self.record.options.on_expiry == "kill":
+                await self._delete(Cause.EXPIRED)
+                return
+            try:
+                memory = self.record.options.expiry_keeps_memory or not await self._answers()
+                await self._pause(Cause.EXPIRED, memory=memory)
+            except AenvError:
+                self._running.expire_in(_EXPIRY_RETRY_SECONDS)
+                raise
+
+    async def _answers(self) -> bool:
+        """If not, it cannot write out its files either, and only its memory would save them."""
+        try:
+            await self.guest.link.ping()
+        except (Unavailable, GuestError):
+            return False
+        return True
+
+    async def _notice_failure(self) -> None:
+        async with self._turn():
+            pass
+
+    async def _recovered_disks(self) -> Snapshot:
+        snapshot = self.record.snapshot
+        for index, writable in enumerate(self.record.writable):
+            recovered = await recover_layers(self._host.store, writable, self._holder)
+            snapshot = snapshot.with_stack(index, snapshot.disks[index].layers + recovered)
+        return snapshot
+
+    async def _salvage(self, cause: Cause, detail: str) -> None:
+        """Its memory is gone. Keep its disks, and let nothing wake it as if nothing had happened."""
+        stop = Stop(cause, State.PAUSED, detail)
+        lost = evolve(self.record, state=State.PAUSED, memory_lost=True, end_at=now(), last_stop=stop)
+        lost = evolve(lost, delete_at=deletion_time(now(), lost.options.retention))
+        try:
+            snapshot = await self._recovered_disks()
+            await self._save(evolve(lost, snapshot=snapshot, writable=()), stop)
+        except StorageError as error:
+            log.error("could not recover a disk", sandbox=self.id, error=str(error))
+            self._adopt(lost)  # `writable` stays set, so a reboot tries again
+            return
+        self._holder.keep_only(snapshot.blobs())
+        self._around.later(self._flush)
+
+    async def recover(self) -> None:
+        """At start-up: work out what became of it while the daemon was away."""
+        record, store = self.record, self._host.store
+        if record.unflushed_in not in (None, linux.boot_id()):
+            await self._delete(
+                Cause.POWER_LOSS, "the host went down before this sandbox had reached its disk"
+            )
+        elif not await in_thread(
+            lambda: all(store.local_path(b.name).exists() for b in record.snapshot.blobs() if b.is_local)
+        ):
+            await self._delete(Cause.STORAGE, "some of its files are missing")
+        elif record.writable:
+            await self._salvage(Cause.NODE_LOST, "the daemon stopped without pausing this sandbox")
+        elif record.unflushed_in:
+            self._around.later(self._flush)
+
+    def _stacks(self) -> tuple[Layers, ...]:
+        if self.record.state is State.GONE:
+            return ()
+        return tuple(self._supervisor.instance.stacks) if self._supervisor else self.record.snapshot.stacks
+
+    async def _compact(self, replace: Replace) -> None:
+        await merge(self._host.store, self._host.devices, self.record.snapshot, self._stacks(), replace)
+
+    async def _compact_in_background(self) -> None:
+        async def replace_in_turn(index: int, layers: Layers, start: int, merged: Blob) -> None:
+            async with self._turn():
+                await self._replace(index, layers, start, merged)
+
+        try:
+            await self._compact(replace_in_turn)
+        finally:
+            self._compacting = False
+
+    async def _replace(self, index: int, layers: Layers, start: int, merged: Blob) -> None:
+        """Put `merged` in place of `layers[start:]`, if the stack still begins with `layers`."""
+        stacks, end = self._stacks(), len(layers)
+        if index >= len(stacks) or stacks[index][:end] != layers:
+            return
+        self._holder.add([merged])
+        if self._supervisor:
+            await self._supervisor.instance.replace(index, start, end, merged)
+            await self._save(self._with_disks(self.record))
+        else:
+            snapshot = self.record.snapshot.with_stack(index, (*layers[:start], merged, *stacks[index][end:]))
+            await self._save(evolve(self.record, snapshot=snapshot), durable=True)
+        still_used = {layer.name for stack in self._stacks() for layer in stack}
+        self._holder.drop({layer.name for layer in layers[start:]} - still_used)

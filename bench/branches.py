@@ -1,0 +1,73 @@
+"""Checkpoints against pauses, rollbacks against resumes, and forked rollouts against fresh ones."""
+
+import os
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+from aenvd.files import MIB
+from bench.client import Box, Client, milliseconds
+from bench.rows import Row
+from bench.setting import NO_SPARE_SANDBOXES, Bench
+from examples import best_of_eight
+from tests.support.daemon import KEY, stored_bytes
+
+
+def _checkpoint(client: Client, box: Box) -> str:
+    return str(client.call("POST", f"/sandboxes/{box.id}/checkpoints")["checkpointID"])
+
+
+def _roll_back(client: Client, box: Box, checkpoint: str) -> None:
+    client.call("POST", f"/sandboxes/{box.id}/rollback", checkpointID=checkpoint)
+
+
+def _after_a_step(client: Client) -> Box:
+    client.sh(box := client.create(), "head -c 16M /dev/urandom > /dev/shm/changed")
+    client.settle()
+    return box
+
+
+def checkpoints(bench: Bench) -> Iterator[Row]:
+    taken, paused, rolled, resumed, made = [], [], [], [], []
+    with bench.node(NO_SPARE_SANDBOXES) as client:
+        for _ in range(bench.scaled(15)):
+            box = _after_a_step(client)
+            taken.append(milliseconds(lambda box: made.append(_checkpoint(client, box)), box))
+            client.settle()
+            rolled.append(milliseconds(_roll_back, client, box, made.pop()))
+            client.kill(box)
+            paused.append(milliseconds(client.pause, box := _after_a_step(client)))
+            client.settle()
+            resumed.append(milliseconds(client.resume, box))
+            client.kill(box)
+        yield Row("Checkpoint, against a pause", "ms", taken, paused, "at most", 1.1)
+        yield Row("Rollback, against a resume", "ms", rolled, resumed, "at most", 1.2)
+
+        count, box = bench.scaled(200, 2), client.create()
+        for _ in range(count):
+            client.sh(box, "date >> history")
+            _checkpoint(client, box)
+        time.sleep(bench.scaled(5, 0))  # for the last merge
+        stored = stored_bytes(client.daemon.layers) / MIB
+        yield Row(f"{count} checkpoints, against 1 GiB", "MiB", [stored], [1024], "at most", 1)
+
+
+def _best_of_fresh() -> None:
+    count = len(best_of_eight.ATTEMPTS)
+    with ExitStack() as cleanup, ThreadPoolExecutor(count) as threads:
+        boxes = threads.map(lambda _: best_of_eight.prepare(), range(count))
+        best_of_eight.compete([cleanup.enter_context(box) for box in boxes])
+
+
+def rollouts(bench: Bench) -> Iterator[Row]:
+    with bench.node(NO_SPARE_SANDBOXES) as client:
+        os.environ.update(E2B_API_URL=client.daemon.url, E2B_SANDBOX_URL=client.daemon.url, E2B_API_KEY=KEY)
+        # A node's first diff boots the VM that compares.
+        client.call("GET", f"/sandboxes/{(box := client.create()).id}/diff")
+        client.kill(box)
+        pairs = [
+            [milliseconds(each) / 1000 for each in (best_of_eight.best_of_forks, _best_of_fresh)]
+            for _ in range(bench.scaled(3))
+        ]
+        yield Row("Eight rollouts, forked against afresh", "s", *zip(*pairs, strict=True), "at most", 1)

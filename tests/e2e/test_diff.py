@@ -1,0 +1,91 @@
+import base64
+import io
+import subprocess
+import tarfile
+
+from aenvd.client import Branches
+from tests.support.guests import assert_counting, sh, start_counter
+
+BEFORE = r"""
+mkdir -p work/gone/deep work/moved && cd work
+echo one > 'edit me'; echo same > touched; echo x > gone/deep/file; echo m > moved/file; echo run > script
+echo link > becomes-link; echo aaaa > disguised; ln disguised twin; touch -r disguised /dev/shm/time; sync
+"""
+# None of it is synced.
+AFTER = r"""
+cd work
+echo two >> 'edit me'; touch touched; rm -r gone; mv moved arrived; chmod +x script
+ln -sf /etc/passwd becomes-link
+echo bbbb | dd of=disguised conv=notrunc status=none; touch -r /dev/shm/time disguised
+echo new > "$(printf 'odd\377')"; echo elsewhere > ../outside
+"""
+EXPECTED = {
+    "added": {"arrived", "arrived/file", "odd\ufffd"},
+    "modified": {"edit me", "script", "becomes-link", "disguised", "twin"},
+    "deleted": {"gone", "gone/deep", "gone/deep/file", "moved", "moved/file"},
+}
+WORK = "/home/user/work"
+
+
+def _contents(folder):
+    return {
+        path.relative_to(folder): path.readlink()
+        if path.is_symlink()
+        else (path.read_bytes(), path.stat().st_mode & 0o100)
+        for path in folder.rglob("*")
+        if not path.is_dir()
+    }
+
+
+def test_a_diff_finds_every_change_and_its_patch_and_tar_remake_them(daemon, box, tmp_path):
+    branches, route = Branches(box), f"/sandboxes/{box.sandbox_id}/diff"
+    sh(box, BEFORE)
+    before = branches.checkpoint()
+    start_counter(box)
+    sh(box, AFTER)
+    sh(box, "rm /usr/bin/diff /usr/bin/python3", user="root")
+
+    answer = daemon.api.get(route, params={"from": before.id}).json()
+    inside = [each for each in answer["changes"] if each["path"].startswith(WORK)]
+    assert {
+        kind: {each["path"].removeprefix(f"{WORK}/") for each in inside if each["kind"] == kind}
+        for kind in EXPECTED
+    } == EXPECTED
+    assert {each["path"] for each in answer["changes"] if each not in inside} == {
+        "/home/user/outside",
+        "/usr/bin/diff",
+        "/usr/bin/python3",
+    }
+    assert [base64.b64decode(each["pathBase64"])[-4:] for each in inside if "pathBase64" in each] == [
+        b"odd\xff"
+    ]
+    assert not answer["truncated"]
+    assert_counting(box)
+
+    box.pause()
+    after = branches.checkpoint()
+    for name, until in (("patched", before), ("wanted", after)):
+        with tarfile.open(fileobj=io.BytesIO(branches.tar(None, until, path=WORK).data)) as archive:
+            archive.extractall(tmp_path / name)
+    patch = branches.patch(before, after, path=WORK)
+    subprocess.run(["git", "apply"], input=patch.data, cwd=tmp_path / "patched", check=True)
+    assert _contents(tmp_path / "patched") == _contents(tmp_path / "wanted")
+    assert (tmp_path / "wanted/home/user/work/twin").read_text() == "bbbb\n"
+    assert not patch.truncated
+
+    short = branches.patch(before, after, path=WORK, max_bytes=300)
+    assert short.truncated and "cut short" in short.text and len(short.data) < 400
+    few = branches.diff(after, before, limit=2)
+    assert few.truncated and len(few.changes) == 2
+    assert box.get_info().state == "paused"
+
+
+def test_bad_questions(daemon, box):
+    for query, word in {
+        "path=relative": "absolute",
+        "format=zip": "json, patch, tar",
+        "limit=10001": "10000",
+        "maxBytes=0": "maxBytes",
+    }.items():
+        reply = daemon.api.get(f"/sandboxes/{box.sandbox_id}/diff?{query}")
+        assert (reply.status_code, word in reply.json()["message"]) == (400, True)
