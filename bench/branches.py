@@ -53,11 +53,11 @@ def checkpoints(bench: Bench) -> Iterator[Row]:
         yield Row(f"{count} checkpoints, against 1 GiB", "MiB", [stored], [1024], "at most", 1)
 
 
-def _best_of_fresh() -> None:
-    count = len(best_of_eight.ATTEMPTS)
+def _best_of_fresh(attempts: list[str]) -> None:
+    count = len(attempts)
     with ExitStack() as cleanup, ThreadPoolExecutor(count) as threads:
         boxes = threads.map(lambda _: best_of_eight.prepare(), range(count))
-        best_of_eight.compete([cleanup.enter_context(box) for box in boxes])
+        best_of_eight.compete([cleanup.enter_context(box) for box in boxes], attempts)
 
 
 def rollouts(bench: Bench) -> Iterator[Row]:
@@ -66,8 +66,11 @@ def rollouts(bench: Bench) -> Iterator[Row]:
         # A node's first diff boots the VM that compares.
         client.call("GET", f"/sandboxes/{(box := client.create()).id}/diff")
         client.kill(box)
+        attempts = best_of_eight.ATTEMPTS[: bench.scaled(8)]
         pairs = [
-            [milliseconds(each) / 1000 for each in (best_of_eight.best_of_forks, _best_of_fresh)]
+            [milliseconds(each, attempts) / 1000 for each in (best_of_eight.best_of_forks, _best_of_fresh)]
             for _ in range(bench.scaled(3))
         ]
-        yield Row("Eight rollouts, forked against afresh", "s", *zip(*pairs, strict=True), "at most", 1)
+        yield Row(
+            f"{len(attempts)} rollouts, forked against afresh", "s", *zip(*pairs, strict=True), "at most", 1
+        )

@@ -23,12 +23,13 @@ def _free_mib() -> float:
 
 
 @contextmanager
-def _restarted_cold(client: Client) -> Iterator[tuple[Client, float]]:
+def _restarted_cold(bench: Bench, client: Client) -> Iterator[tuple[Client, float]]:
     """Also yields what was free with no daemon, and nothing in the page cache."""
     client.daemon.stop()
-    os.sync()
-    Path("/proc/sys/vm/drop_caches").write_text("3")
-    time.sleep(1)
+    if not bench.tiny:  # which runs beside tests
+        os.sync()
+        Path("/proc/sys/vm/drop_caches").write_text("3")
+        time.sleep(1)
     free = _free_mib()
     yield Client(client.daemon.start()), free
 
@@ -45,7 +46,7 @@ def _cpu_seconds(client: Client) -> float:
 
 def idle(bench: Bench) -> Iterator[Row]:
     count, seconds = bench.scaled(100, 2), bench.scaled(30)
-    with bench.node() as warm, _restarted_cold(warm) as (client, free):
+    with bench.node() as warm, _restarted_cold(bench, warm) as (client, free):
         for _ in range(count):
             client.create()
         client.settle()
@@ -70,7 +71,7 @@ def after_work(bench: Bench) -> Iterator[Row]:
         warm.sh(box := warm.create(), script)
         template = warm.snapshot(box, memory=False)
         warm.kill(box, warm.create(template))
-        with _restarted_cold(warm) as (client, free), ThreadPoolExecutor(os.cpu_count()) as threads:
+        with _restarted_cold(bench, warm) as (client, free), ThreadPoolExecutor(os.cpu_count()) as threads:
             list(threads.map(work, [client.create(template) for _ in range(count)]))
             time.sleep(bench.scaled(120))
             yield _overcommit(bench, "two minutes after work", count, free, 12)
@@ -78,7 +79,7 @@ def after_work(bench: Bench) -> Iterator[Row]:
 
 def after_turns(bench: Bench) -> Iterator[Row]:
     count, turns = bench.scaled(50), bench.scaled(10)
-    with bench.node() as warm, _restarted_cold(warm) as (client, free):
+    with bench.node() as warm, _restarted_cold(bench, warm) as (client, free):
         boxes = [client.create() for _ in range(count)]
         for box in boxes * turns:
             client.run(box, "/bin/bash", "-l", "-c", "date >> turns; ls /usr/bin | wc -l")

@@ -64,22 +64,22 @@ def roll_out(box: Sandbox, attempt: str) -> int:
     return grade(box)
 
 
-def compete(boxes: list[Sandbox]) -> str:
+def compete(boxes: list[Sandbox], attempts: list[str]) -> str:
     """Returns the scores and the winner's diff."""
     with ThreadPoolExecutor(len(boxes)) as threads:
-        scores = list(threads.map(roll_out, boxes, ATTEMPTS))
+        scores = list(threads.map(roll_out, boxes, attempts))
     with Branches(boxes[scores.index(max(scores))]) as winner:
         patch = winner.patch(path=f"{PROJECT}/stats.py").text
-    lines = (f"{score} passed: {attempt}\n" for score, attempt in zip(scores, ATTEMPTS, strict=True))
+    lines = (f"{score} passed: {attempt}\n" for score, attempt in zip(scores, attempts, strict=True))
     return f"{''.join(lines)}\n{patch}"
 
 
-def best_of_forks() -> str:
+def best_of_forks(attempts: list[str]) -> str:
     with ExitStack() as cleanup:
         prepared = cleanup.enter_context(prepare())
-        forks = prepared.fork(count=len(ATTEMPTS), timeout=900)
-        return compete([cleanup.enter_context(fork) for fork in forks])
+        forks = prepared.fork(count=len(attempts), timeout=900)
+        return compete([cleanup.enter_context(fork) for fork in forks], attempts)
 
 
 if __name__ == "__main__":
-    print(best_of_forks(), end="")
+    print(best_of_forks(ATTEMPTS), end="")

@@ -161,11 +161,17 @@ class Instance:
         saved = (self.stacks[-1], await store.local_blob(name), self._modules, compatibility(self._vmm))
         return Memory(*saved, self._on_template, self.ballooned_mib, self._mounts.ids_by_path)
 
-    async def capture_disks(self, holder: Holder) -> Snapshot:
-        """The disks alone, whole: the guest first writes out what it has cached. It runs on afterwards."""
-        await self.guest.files.sync(Sync.FLUSH)
+    async def capture_disks(self, holder: Holder, *, at_once: bool = False) -> Snapshot:
+        """The disks alone, whole: the guest first writes out what it has cached. It runs on afterwards.
+
+        With `at_once` its programs get no more time to write, and so wait longer.
+        """
+        if not at_once:
+            await self.guest.files.sync(Sync.FLUSH)
         await self.guest.files.sync(Sync.FREEZE)
         try:
+            if at_once:
+                await self.guest.files.sync(Sync.FLUSH)  # only the root is frozen
             await self.seal_disks()
         finally:
             await despite_cancellation(self.guest.files.sync(Sync.THAW))

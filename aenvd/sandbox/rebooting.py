@@ -24,4 +24,4 @@ async def disks_alone(snapshot: Snapshot, host: Host, vmm: Vmm, holder: Holder) 
     if not snapshot.memory or snapshot.memory.compatibility.obstacle(compatibility(vmm)):
         return evolve(snapshot, memory=None)
     async with running_instance(host, vmm, snapshot, holder, Tenant("throwaway", offline=True)) as instance:
-        return await instance.capture_disks(holder)
+        return await instance.capture_disks(holder, at_once=True)

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from e2b import Sandbox
 
+from aenvd.client import Branches
 from tests.support import leaks
 from tests.support.daemon import DISKS, VMM, eventually
 from tests.support.guests import assert_counting, count, read_from_disk, sh, start_counter, write_random
@@ -41,7 +42,7 @@ def test_the_vmm_is_confined(daemon, box):
     assert limit("pids.max") == size.cpu_count + 128
 
 
-def test_create_pause_resume_snapshot_and_fork(box):
+def test_create_pause_resume_snapshot_fork_and_rollback(box):
     box.files.write("app/note.txt", "héllo")
     assert sh(box, "cat app/note.txt; echo; whoami") == "héllo\nuser"
     start_counter(box)
@@ -58,6 +59,12 @@ def test_create_pause_resume_snapshot_and_fork(box):
         assert_counting(copy, reached)
         assert read_from_disk(copy, "cat app/note.txt") == "héllo"
         copy.kill()
+    assert_counting(box, reached)
+
+    checkpoint = Branches(box).checkpoint()
+    sh(box, "rm app/note.txt; sync")
+    Branches(box).rollback(checkpoint)
+    assert read_from_disk(box, "cat app/note.txt") == "héllo"
     assert_counting(box, reached)
 
 

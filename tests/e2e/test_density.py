@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
@@ -106,16 +107,31 @@ def test_short_of_memory_a_node_refuses_creates_and_pauses_the_idlest_until_it_i
 
 
 def test_under_pressure_spares_go_and_balloons_take_guests_caches(new_daemon):
-    daemon = new_daemon(
-        {"memory.limit_mib": 1000, "memory.balloon_below_percent": 75, "machine.mem_size_mib": 1024}
-    )
+    settings = {"memory.limit_mib": 1000, "memory.balloon_below_percent": 78, "machine.mem_size_mib": 384}
+    daemon = new_daemon({**settings, "pool.sandboxes.per_template": 1, "pool.firecracker.enabled": False})
     Sandbox.create().kill()
     box = Sandbox.create(timeout=3600)
     eventually(lambda: _spares(daemon))
-    sh(box, "dd if=/dev/zero of=cached bs=1M count=240 conv=fsync status=none")
+    sh(box, "dd if=/dev/zero of=cached bs=1M count=220 conv=fsync status=none")
     eventually(lambda: _spares(daemon) == 0 and len(_vmms_with_guests(daemon)) == 1)
     [pid] = _vmms_with_guests(daemon)
     eventually(lambda: _metric(daemon, "aenvd_ballooned_bytes"))
-    eventually(lambda: leaks.memory_bytes(pid, "RssAnon") < 200 << 20, 120)
+    eventually(lambda: leaks.memory_bytes(pid, "RssAnon") < 200 << 20)
+    # A guest that is in use gets its memory back.
+    box.commands.run("sleep 1000", background=True, timeout=0)
     eventually(lambda: daemon.api.get(f"/sandboxes/{box.sandbox_id}/balloon").json() == {"actualMB": 0})
-    assert sh(box, "stat -c %s cached") == str(240 << 20)
+    assert sh(box, "stat -c %s cached") == str(220 << 20)
+
+
+def test_a_node_refuses_a_sandbox_that_its_disk_could_not_pause(daemon):
+    as_the_daemon = ["nsenter", "--mount", f"--target={daemon.process.pid}"]
+    subprocess.run(
+        [*as_the_daemon, "mount", "-t", "tmpfs", "-o", "size=300m", "small", daemon.layers], check=True
+    )
+    try:
+        eventually(lambda: daemon.api.post("/sandboxes", json={"templateID": "none"}).status_code != 404)
+        reply = daemon.api.post("/sandboxes")
+    finally:
+        subprocess.run([*as_the_daemon, "umount", daemon.layers], check=True)
+    assert (reply.status_code, reply.json()["error_code"]) == (429, "node_disk_exhausted")
+    eventually(lambda: daemon.api.post("/sandboxes").status_code == 201)

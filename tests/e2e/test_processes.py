@@ -138,6 +138,8 @@ def test_users_directories_and_variables(daemon):
     assert sh(box, 'echo "$A,$B,$USER,$PWD"', envs={"A": "own"}) == "own,sandbox $(x) 'é',user,/home/user"
     sh(box, "useradd --create-home --groups sudo ann", user="root")
     assert sh(box, "id -Gn; echo $HOME $PWD", user="ann", cwd="/tmp") == "ann sudo\n/home/ann /tmp"
+    sh(box, "sed -i s,/home/ann,/var/tmp/, /etc/passwd", user="root")  # the same size
+    assert sh(box, "echo $HOME", user="ann") == "/var/tmp/"
     with pytest.raises(AuthenticationException, match="'bob' is not an account"):
         sh(box, "true", user="bob")
     with pytest.raises(InvalidArgumentException, match="cwd '/nowhere' does not exist"):
