@@ -77,6 +77,6 @@ def commands(bench: Bench) -> Iterator[Row]:
         warm_up = bench.scaled(30)
         pairs = [
             (milliseconds(client.run, box, "/bin/true"), milliseconds(agent.run, "/bin/true"))
-            for _ in range(warm_up + bench.scaled(300))
+            for _ in range(warm_up + bench.scaled(1000))
         ]
         yield Row("A trivial command", "ms", *zip(*pairs[warm_up:], strict=True), "more", 3)

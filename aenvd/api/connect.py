@@ -85,11 +85,19 @@ class Rpc:
         del self._pending[:size]
         return taken
 
-    async def send(self, message: object, flags: int = _DATA) -> None:
+    async def _enveloped(self, message: object, flags: int = _DATA) -> bytes:
         if not self._exchange.started:
             await self._exchange.start(200, {"Content-Type": _STREAMING})
         content = encode_json(message)
-        await self._exchange.write(_ENVELOPE.pack(flags, len(content)) + content)
+        return _ENVELOPE.pack(flags, len(content)) + content
+
+    async def send(self, message: object) -> None:
+        await self._exchange.write(await self._enveloped(message))
+
+    async def end_stream(self, last: object, trailer: object) -> None:
+        """In one write, as each wakes the client."""
+        data = b"" if last is None else await self._enveloped(last)
+        await self._exchange.finish(data + await self._enveloped(trailer, _END))
 
     async def keeping_alive(self, wait: Callable[[], Awaitable[Message]], keepalive: object) -> Message:
         """Send `keepalive` for as long as `wait`, which must be safe to cancel, has no result."""
@@ -103,7 +111,7 @@ class Rpc:
 
 @frozen
 class Method:
-    """A unary one returns its reply. A streaming one sends its own."""
+    """A unary one returns its reply. A streaming one sends its own, and may return the last."""
 
     run: Callable[[Rpc], Awaitable[object]]
     streaming: bool = False
@@ -126,8 +134,7 @@ async def serve_rpc(exchange: Exchange, method: Method, sandbox: Sandbox) -> Non
     except Exception as error:
         failure = failure_for(error)
     if method.streaming:
-        await rpc.send({"error": failure.as_connect()} if failure else {}, _END)
-        await exchange.finish()
+        await rpc.end_stream(result, {"error": failure.as_connect()} if failure else {})
     elif failure:
         await exchange.reply(failure.status, failure.as_connect())
     else:

@@ -49,8 +49,8 @@ def route_by_signature(exchange: Exchange, node: Node) -> Route | None:
 
 
 def _authenticate(exchange: Exchange, path: str, token: str) -> None:
-    given, query = exchange.headers.get("x-access-token", ""), exchange.query
-    if path == "/files" and "signature" in query and not given:
+    given = exchange.headers.get("x-access-token", "")
+    if path == "/files" and not given and "signature" in (query := exchange.query):
         if not _is_signed_with(exchange, query, token):
             raise Unauthenticated("the signature is wrong")
         expiry = query.get("signature_expiration")

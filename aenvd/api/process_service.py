@@ -144,14 +144,14 @@ def _ending(status: int) -> dict[str, object]:
     return {"exitCode": code, "exited": True, "status": text, **({"error": text} if code else {})}
 
 
-async def _relay(rpc: Rpc, process: Attachment) -> None:
+async def _relay(rpc: Rpc, process: Attachment) -> object:
     await rpc.send({"event": {"start": {"pid": process.pid}}})
     while not isinstance(output := await rpc.keeping_alive(process.next, {"event": {"keepalive": {}}}), int):
         await rpc.send(
             {"event": {"data": {_STREAM_NAMES[output.stream]: base64.b64encode(output.data).decode()}}}
         )
     rpc.sandbox.journal.note("Process ended", pid=process.pid, status=_ending(output)["status"])
-    await rpc.send({"event": {"end": _ending(output)}})
+    return {"event": {"end": _ending(output)}}
 
 
 async def _why_not_started(rpc: Rpc, command: Command, error: GuestOsError) -> Exception:
@@ -164,7 +164,7 @@ async def _why_not_started(rpc: Rpc, command: Command, error: GuestOsError) -> E
     return InvalidRequest(f"{error} (in {shown(command.directory)})")
 
 
-async def start(rpc: Rpc) -> None:
+async def start(rpc: Rpc) -> object:
     asked = await rpc.request(Start)
     if session := rpc.guest.remembered_session(rpc.user):
         try:
@@ -172,10 +172,10 @@ async def start(rpc: Rpc) -> None:
         except GuestOsError as error:
             if error.errno != errno.ECANCELED:
                 raise
-    await _start(rpc, asked, await rpc.session())
+    return await _start(rpc, asked, await rpc.session())
 
 
-async def _start(rpc: Rpc, asked: Start, session: Session) -> None:
+async def _start(rpc: Rpc, asked: Start, session: Session) -> object:
     config = asked.process
     environment = {**identity_variables(rpc.sandbox), **config.envs}
     command = evolve(
@@ -188,15 +188,15 @@ async def _start(rpc: Rpc, asked: Start, session: Session) -> None:
     try:
         async with session.spawn(command) as process:
             rpc.sandbox.journal.note("Process started", pid=process.pid, command=shlex.join(command.argv))
-            await _relay(rpc, process)
+            return await _relay(rpc, process)
     except GuestOsError as error:
         raise await _why_not_started(rpc, command, error) from None
 
 
-async def connect(rpc: Rpc) -> None:
+async def connect(rpc: Rpc) -> object:
     asked = await rpc.request(Selection)
     async with rpc.guest.processes.attach(await _select(rpc, asked.process)) as process:
-        await _relay(rpc, process)
+        return await _relay(rpc, process)
 
 
 async def list_running(rpc: Rpc) -> object:

@@ -103,14 +103,16 @@ class Exchange(ABC):
             length -= len(data)
             await self.write(bytes(data))
 
-    async def finish(self) -> None:
+    async def finish(self, data: bytes = b"") -> None:
         """A reply that is started and never finished cuts the connection."""
         # Closing on a client that is still sending resets the connection, and it may never see the reply.
         if not self.is_read and not self.is_tunnel:
+            await self.write(data)
+            data = b""
             with trio.move_on_after(_LINGER_SECONDS), suppress(InvalidRequest):
                 while await self.receive_some():
                     pass
-        await self.send({"type": "http.response.body", "body": b"", "more_body": False})
+        await self.send({"type": "http.response.body", "body": data, "more_body": False})
 
     async def reply(
         self, status: int, value: object = None, headers: Mapping[str, str] | None = None
@@ -119,8 +121,7 @@ class Exchange(ABC):
         content = b"" if value is None else encode_json(value)
         described = {"Content-Type": "application/json", "Content-Length": str(len(content))}
         await self.start(status, {**(described if content else {}), **(headers or {})})
-        await self.write(content)
-        await self.finish()
+        await self.finish(content)
 
 
 class _AsgiExchange(Exchange):

@@ -18,6 +18,7 @@ from contextlib import AbstractContextManager, asynccontextmanager, suppress
 import trio
 
 from aenvd.errors import AenvError, GuestError, GuestGone, Unavailable
+from aenvd.sockets import Wire
 from aenvd.tasks import deadline
 from aenvd.vm.addresses import AGENT_PORT, LINK_NIC
 from aenvd.vm.wire import (
@@ -64,7 +65,7 @@ def _link_is_up(connection: trio.socket.SocketType) -> bool:
 class Call:
     """One request in progress: any number of items, then its result."""
 
-    def __init__(self, link: "Link", stream: trio.SocketStream, subject: str) -> None:
+    def __init__(self, link: "Link", stream: Wire, subject: str) -> None:
         self.stream = stream
         self.decoder = FrameDecoder()
         self.result = Fields(b"")
@@ -123,7 +124,7 @@ class Link:
         self._epoch = secrets.randbits(63)
         self._capabilities = 1 << Request.HELLO
         self._sockets: set[trio.socket.SocketType] = set()
-        self._idle: list[trio.SocketStream] = []
+        self._idle: list[Wire] = []
 
     def broken(self) -> AenvError:
         return (
@@ -140,7 +141,7 @@ class Link:
         self._sockets.discard(connection)
         connection.close()
 
-    async def _dial_once(self) -> trio.SocketStream:
+    async def _dial_once(self) -> Wire:
         if self.closed:
             raise self.broken()
         if len(self._sockets) >= _CONNECTION_LIMIT:
@@ -153,12 +154,13 @@ class Link:
             while not _link_is_up(connection):  # noqa: ASYNC110
                 await trio.sleep(0.001)
             await connection.connect((LINK_NIC.guest, AGENT_PORT))
-            return trio.SocketStream(connection)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            return Wire(connection)
         except BaseException:
             self._discard(connection)
             raise
 
-    async def _dial(self, *, booting: bool = False) -> trio.SocketStream:
+    async def _dial(self, *, booting: bool = False) -> Wire:
         # A guest that is booting drops packets, and TCP would wait a whole second to try again.
         wait = 0.02
         while True:

@@ -33,7 +33,8 @@ _PATCH = struct.Struct("=QQII")  # start, position, length, file
 _LONGEST_PATCH = 1 << 30
 _COMMAND_SECONDS = 120
 # x86-64-v2, which current distributions and wheels assume. Wider vectors emulate slowly.
-_EMULATED_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,-svm" if IS_X86 else "cortex-a72"
+# Without ARAT the guest cannot stop its tick, and an idle one takes a tenth of a core.
+_EMULATED_CPU = "qemu64,+ssse3,+sse4.1,+sse4.2,+popcnt,+arat,-svm" if IS_X86 else "cortex-a72"
 _BOARD = "microvm,pit=off,pic=off,rtc=on" if IS_X86 else "virt,gic-version=3"
 
 

@@ -11,6 +11,9 @@ from tests.support.daemon import DISKS, VMM, eventually
 from tests.support.guests import assert_counting, count, read_from_disk, sh, start_counter, write_random
 from tests.support.prepare import IN_LAB
 
+# In MiB. A guest's kernel will not part with its reserves.
+_MOST_OF_MEMORY = 116 if IN_LAB else 800
+
 
 def _balloon(daemon, sandbox, mib):
     route = f"/sandboxes/{sandbox.sandbox_id}/balloon"
@@ -83,7 +86,7 @@ def test_a_forks_writes_reach_nobody_else_even_after_a_balloon(daemon, box):
     assert state(writer) == changed
 
     # These copies give up pages that they still share with the others.
-    most = 24 if IN_LAB else box.get_info().memory_mb - 140  # there it takes a second for each MiB
+    most = 24 if IN_LAB else _MOST_OF_MEMORY  # there it takes a second for each MiB
     emptied = Sandbox.create(saved.snapshot_id, timeout=3600)
     for sandbox in (writer, emptied, box):
         if sandbox is not box:
@@ -104,7 +107,7 @@ def test_the_balloon_gives_memory_back_to_the_host(daemon, box):
     sh(box, "dd if=/dev/zero of=/dev/shm/fill bs=1M count=80 status=none")
     full = leaks.memory_bytes(pid, "RssAnon")
     sh(box, "rm /dev/shm/fill")
-    _balloon(daemon, box, box.get_info().memory_mb - 140)
+    _balloon(daemon, box, _MOST_OF_MEMORY)
     eventually(lambda: leaks.memory_bytes(pid, "RssAnon") < full - (40 << 20))
 
 

@@ -24,7 +24,7 @@ _PYTEST = [
     "-pno:cacheprovider",
     "--timeout=0",
 ]
-_TESTS = ["tests/e2e/test_core.py", "tests/lab/needs_kvm.py"]
+_TESTS = ["tests/e2e/test_core.py", "tests/e2e/needs_kvm.py"]
 
 
 def _has_kvm_and_ublk():

@@ -1,15 +1,14 @@
-"""Run by test_firecracker.py, where KVM works."""
+"""Run by tests/lab/test_firecracker.py, where KVM works."""
 
 import json
 
 from e2b import Sandbox
 
-from tests.e2e.conftest import new_daemon, shared_daemon  # noqa: F401
 from tests.support.daemon import PATIENCE
 from tests.support.guests import assert_counting, assert_discards, start_counter
 
 
-def test_auto_passes_over_a_broken_firecracker_to_qemu_with_kvm(new_daemon, tmp_path):  # noqa: F811
+def test_auto_passes_over_a_broken_firecracker_to_qemu_with_kvm(new_daemon, tmp_path):
     broken = tmp_path / "jailer"
     broken.write_text('#!/bin/sh\n[ "$1" = --version ] && exit\necho "no cgroups here"; exit 1\n')
     broken.chmod(0o755)
