@@ -89,9 +89,13 @@ def kernel_arguments(boot: Boot, *extra: str) -> str:
     # A panic or a reboot ends the VMM. Huge pages would turn a small write into 2 MiB of snapshot.
     common = "quiet panic=-1 transparent_hugepage=madvise raid=noautodetect"
     reclaim = [f"damon_reclaim.{name}={value}" for name, value in _DAMON_RECLAIM.items()]
-    reporting = f"page_reporting.page_reporting_order={_REPORTING_ORDER}"
+    reporting = [
+        f"page_reporting.page_reporting_order={_REPORTING_ORDER}",
+        # Free pages on a CPU's own list are never reported, and that list would grow to tens of MiB.
+        "sysctl.vm.percpu_pagelist_high_fraction=4096",
+    ]
     agent = f"{PUBLIC_NIC.guest} {PUBLIC_NIC.host} {LINK_NIC.guest} {AGENT_PORT}"
-    words = [common, *reclaim, reporting, *extra, boot.extra_arguments]
+    words = [common, *reclaim, *reporting, *extra, boot.extra_arguments]
     return " ".join([*words, "--", agent, *["init"] * boot.runs_init])
 
 
