@@ -128,9 +128,9 @@ class Lineage:
         """For a start from the repository. A snapshot that was taken here is in a tree already."""
         if id := self._by_build.get(origin.id):
             return evolve(self[id], content=self[id].content or origin)
-        return Point(
-            "template", name=reference, content=origin, added_bytes=sum(b.size for b in origin.blobs())
-        )
+        # A snapshot of a disk alone starts from a variant, whose parent it is.
+        parent, size = self._by_build.get(origin.parent or ""), sum(blob.size for blob in origin.blobs())
+        return Point("template", parent=parent, name=reference, content=origin, added_bytes=size)
 
     @contextmanager
     def keeping(self, point: Point) -> Iterator[Point]:

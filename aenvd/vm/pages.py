@@ -21,6 +21,8 @@ _PRESENT_OR_SWAPPED, _FILE_BACKED = 0xC0, 0x20
 _IS_PRIVATE = bytes(bool(top & _PRESENT_OR_SWAPPED) and not top & _FILE_BACKED for top in range(256))
 _BATCH = MIB // _PAGE  # pages that are copied, hashed and written while they are in the CPU's cache
 _SCAN = 1 << 15
+# A larger write takes a large block of free memory. After heavy I/O, in a VM, those are slow to touch.
+_WRITE = 32 << 10
 _DATA, _ZEROS = 1, 2
 _ALIKE = re.compile(b"\x01+|\x02+")
 
@@ -90,7 +92,8 @@ class ChangedPages:
                         view[packed : packed + length] = data[start : start + length]
                     packed += length * has_data
                 read += len(data)
-            write_at(output, view[:packed], position)
+            for at in range(0, packed, _WRITE):
+                write_at(output, view[at : min(at + _WRITE, packed)], position + at)
             position += packed
 
     def write(self, target: Path) -> list[Run]:
