@@ -118,8 +118,9 @@ def test_under_pressure_spares_go_and_balloons_take_guests_caches(new_daemon):
     eventually(lambda: _metric(daemon, "aenvd_ballooned_bytes"))
     eventually(lambda: leaks.memory_bytes(pid, "RssAnon") < 200 << 20)
     # A guest that is in use gets its memory back.
-    box.commands.run("sleep 1000", background=True, timeout=0)
+    attached = box.commands.run("sleep 1000", background=True, timeout=0)
     eventually(lambda: daemon.api.get(f"/sandboxes/{box.sandbox_id}/balloon").json() == {"actualMB": 0})
+    assert attached.kill()
     assert sh(box, "stat -c %s cached") == str(220 << 20)
 
 
