@@ -12,9 +12,8 @@ from quart.typing import ResponseReturnValue
 from aenvd.api import bodies, shapes
 from aenvd.api.creation import timeout_or_default
 from aenvd.api.failures import printable
-from aenvd.api.requests import body, no_content, node, page, page_size, page_start, timestamp
+from aenvd.api.requests import body, bounded_query, no_content, node, page, page_size, page_start, timestamp
 from aenvd.errors import InvalidRequest
-from aenvd.proxy.exchange import whole_number
 from aenvd.sandbox.diff import MOST_BYTES, MOST_CHANGES, NOW, START, Change, Comparer, Format, Question
 from aenvd.sandbox.records import Point
 from aenvd.strict import shown
@@ -77,13 +76,6 @@ async def roll_back(id: str) -> ResponseReturnValue:
     return {**shapes.handle(sandbox.record), "checkpointID": asked.checkpoint}
 
 
-def _bounded(name: str, most: int) -> int:
-    number = whole_number(request.args.get(name) or str(most), name)
-    if not 1 <= number <= most:
-        raise InvalidRequest(f"{name} must be between 1 and {most}, not {number}")
-    return number
-
-
 def _choice(name: str, choices: tuple[str, ...]) -> str:
     if (value := request.args.get(name) or choices[0]) not in choices:
         raise InvalidRequest(f"{name} must be one of {', '.join(choices)}, not {shown(value)}")
@@ -99,8 +91,8 @@ def _question() -> Question:
         request.args.get("to") or NOW,
         "/" + posixpath.normpath(path).lstrip("/"),
         cast(Format, _choice("format", get_args(Format))),
-        _bounded("limit", MOST_CHANGES),
-        _bounded("maxBytes", MOST_BYTES),
+        bounded_query("limit", MOST_CHANGES),
+        bounded_query("maxBytes", MOST_BYTES),
         _choice("memory", ("true", "false")) == "true",
     )
 

@@ -48,11 +48,16 @@ def timestamp(time: datetime) -> str:
     return time.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
+def bounded_query(name: str, most: int) -> int:
+    """A number from the query, which is `most` if it was left out."""
+    number = whole_number(request.args.get(name) or str(most), name)
+    if not 1 <= number <= most:
+        raise InvalidRequest(f"{name} must be between 1 and {most}, not {number}")
+    return number
+
+
 def page_size() -> int:
-    limit = whole_number(request.args.get("limit") or str(PAGE_LIMIT), "limit")
-    if not 1 <= limit <= PAGE_LIMIT:
-        raise InvalidRequest(f"limit must be between 1 and {PAGE_LIMIT}, not {limit}")
-    return limit
+    return bounded_query("limit", PAGE_LIMIT)
 
 
 def page_start(prefix: str) -> str:
