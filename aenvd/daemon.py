@@ -13,6 +13,7 @@ import trio
 from aenvd import __version__
 from aenvd.api.app import App
 from aenvd.config import Config, api_key
+from aenvd.console.front import ROOT, with_console
 from aenvd.doctor import listen, prerequisites
 from aenvd.errors import SetupError
 from aenvd.image.builder import Builder
@@ -44,6 +45,7 @@ def _print_exports(config: Config, url: str, key: str) -> None:
     print(f"# aenvd is ready at {url}. Stop it with Ctrl-C; running sandboxes are paused.")
     for name, value in exports.items():
         print(f"export {name}={value}", flush=True)
+    print(f"# The console is at {url}{ROOT} and takes the same key.", flush=True)
     if config.tls.addr and not config.tls.certificate_path:
         print(f"# Clients that use TLS must trust {authority_path(config)}.", flush=True)
 
@@ -69,11 +71,11 @@ async def _run(
             everything.cancel()  # nothing runs yet, so there is nothing to save
 
     with trio.open_signal_receiver(*_stop_signals()) as signals:
-        async with background() as tasks:
+        async with with_console(app.handle, key, config) as handle, background() as tasks:
             tasks.start_soon(await_signal, signals, tasks.cancel_scope)
             tasks.start_soon(upstreams.keep_closing_idle)
             for listener, certificate in listeners:
-                tasks.start_soon(serve_http, app.handle, listener, certificate)
+                tasks.start_soon(serve_http, handle, listener, certificate)
             async with open_host(config, claim, kit) as host, open_node(host) as node:
                 async with background() as builds:
                     app.open(node, Builder(node, builds))
