@@ -30,6 +30,7 @@ LOG_LIMIT = 2 * MIB
 _LINE_OVERHEAD = 100
 _LAST_LINES = 50
 _SAVE_INTERVAL = 2
+_ENDED_KEPT = 10
 
 
 class _Job:
@@ -120,6 +121,11 @@ class Builder:
         self._node, self._nursery, self._settings = node, nursery, node.host.config.template
         self._slots = trio.CapacityLimiter(self._settings.max_concurrent_builds)
         self._jobs: dict[tuple[str, str], _Job] = {}
+        self._ended: deque[Build] = deque(maxlen=_ENDED_KEPT)
+
+    def recent(self) -> list[Build]:
+        """Those that run on this node, and the last that ended on it."""
+        return [*self._ended, *(job.state() for job in self._jobs.values())]
 
     async def request(self, build: Build) -> None:
         if build.name == BASE:
@@ -180,4 +186,5 @@ class Builder:
         while not saved:
             await trio.sleep(_SAVE_INTERVAL)
             saved = await self._save(build)
+        self._ended.append(evolve(build, log=()))
         del self._jobs[build.template_id, build.id]

@@ -47,7 +47,7 @@ class Capacity:
             rooms.append(Headroom(use[1] - use[0], use[1]))
         if limit := (host.config.memory.limit_mib or 0) * MIB:
             rooms.append(Headroom(limit - private, limit))
-        self._rooms = rooms
+        self._rooms, self.private_memory = rooms, private
         with storage_errors("measure the disk"):
             # Pausing a sandbox writes at most its private memory.
             self._disk_left = shutil.disk_usage(host.store.local_path("")).free - private - _DISK_MARGIN

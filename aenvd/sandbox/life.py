@@ -39,6 +39,7 @@ from aenvd.tasks import despite_cancellation, in_thread
 from aenvd.vm.machine import Vmm
 
 _EXPIRY_RETRY_SECONDS = 30
+_SERIAL_KEPT = 64 << 10
 
 
 @frozen
@@ -76,6 +77,7 @@ class Life:
         self._supervisor: Supervisor | None = None
         self._leaving: list[Supervisor] = []  # earlier instances', until they have gone
         self._compacting = self._traffic_waits = False
+        self._earlier_serial = ""
 
     def _adopt(self, record: Record) -> None:
         self.record = record
@@ -94,6 +96,15 @@ class Life:
         if not self.is_running:
             raise GuestGone("the sandbox is not running")
         return self._running.instance.guest
+
+    @property
+    def serial_console(self) -> str:
+        """The end of what its instances have printed since the daemon started."""
+        return self._serial_with(self._supervisor)
+
+    def _serial_with(self, supervisor: Supervisor | None) -> str:
+        latest = supervisor.instance.jail.console if supervisor and hasattr(supervisor, "instance") else ""
+        return (self._earlier_serial + latest)[-_SERIAL_KEPT:]
 
     @property
     def _running(self) -> Supervisor:
@@ -153,6 +164,7 @@ class Life:
 
     def _dismiss(self, supervisor: Supervisor) -> None:
         self._leaving = [*(each for each in self._leaving if not each.finished.is_set()), supervisor]
+        self._earlier_serial = self._serial_with(supervisor)
         supervisor.begin_stopping()
 
     async def _end_instance(self) -> None:

@@ -1,6 +1,7 @@
 """The sandboxes that exist, in the orders that the node needs, so that many paused ones slow nothing."""
 
 import heapq
+from collections import Counter
 from collections.abc import Collection, Iterator
 from datetime import datetime
 from typing import Generic, TypeVar
@@ -19,6 +20,12 @@ class Registry(Generic[Member]):
         self._members: dict[str, tuple[Member, Record]] = {}
         self._by_start = {State.RUNNING: SortedList(), State.PAUSED: SortedList()}
         self._by_due = SortedList()
+        self.vcpus: Counter[State] = Counter()
+        self.memory_mib: Counter[State] = Counter()
+
+    def _tally(self, record: Record, sign: int) -> None:
+        self.vcpus[record.state] += sign * (record.snapshot.vcpus or 0)
+        self.memory_mib[record.state] += sign * (record.snapshot.memory_mib or 0)
 
     def _places(self, record: Record) -> Iterator[tuple[SortedList, Position]]:
         yield self._by_start[record.state], (record.started_at, record.id)
@@ -28,10 +35,12 @@ class Registry(Generic[Member]):
     def note(self, member: Member, record: Record) -> None:
         """Its record has changed. One that is gone is forgotten."""
         if known := self._members.pop(record.id, None):
+            self._tally(known[1], -1)
             for order, position in self._places(known[1]):
                 order.remove(position)
         if record.state is not State.GONE:
             self._members[record.id] = (member, record)
+            self._tally(record, 1)
             for order, position in self._places(record):
                 order.add(position)
 

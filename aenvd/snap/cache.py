@@ -145,6 +145,12 @@ class ChunkCache:
             used -= size
         return used
 
+    def used(self) -> int:
+        """By the ledger, with what is reserved."""
+        with suppress(OSError, struct.error):
+            return int(sum(_LEDGER.unpack((self._folder / "ledger").read_bytes())))
+        return 0
+
     def reserve(self, size: int) -> None:
         """Keep this much of the limit free, for files that the caller accounts for."""
         with self._making_room(0, reserve=size):

@@ -155,6 +155,10 @@ class RemoteFile:
         for run in runs:
             _foreseen.submit(fetch, run)
 
+    def cached_bytes(self) -> int:
+        held = (chunk for chunk in self._chunks(0, self.size) if self._cache.has(self._chunk_key(chunk)))
+        return sum(min(CHUNK_SIZE, self.size - chunk * CHUNK_SIZE) for chunk in held)
+
     def forget(self, position: int, length: int) -> None:
         for chunk in self._chunks(position, length):
             self._cache.forget(self._chunk_key(chunk))

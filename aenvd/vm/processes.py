@@ -90,9 +90,9 @@ class Processes:
             yield await _attachment(call)
 
     @asynccontextmanager
-    async def attach(self, pid: int) -> AsyncIterator[Attachment]:
-        """Output starts with what nobody has been given yet, as far back as the agent keeps it."""
-        offsets = (_FIRST_UNDELIVERED, _FIRST_UNDELIVERED)
+    async def attach(self, pid: int, *, replay: bool = False) -> AsyncIterator[Attachment]:
+        """Output starts with what nobody has been given yet, or with `replay` all that the agent keeps."""
+        offsets = (0, 0) if replay else (_FIRST_UNDELIVERED, _FIRST_UNDELIVERED)
         async with self._link.call(Request.ATTACH, pid, offsets, subject=f"process {pid}") as call:
             yield await _attachment(call)
 
