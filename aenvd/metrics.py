@@ -1,9 +1,11 @@
 """The node's counters, for Prometheus."""
 
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import NamedTuple
 
 from prometheus_client import Counter, Gauge, Histogram
 
@@ -26,6 +28,24 @@ PHASE_SECONDS = Histogram(
 )
 
 _operation = ContextVar("operation", default="other")
+
+
+class Timing(NamedTuple):
+    count_at_most: dict[float, int]  # by seconds, up to infinity
+    seconds: float
+
+
+def operation_timings() -> dict[str, Timing]:
+    """Of whole operations that succeeded, since the daemon started."""
+    buckets: defaultdict[str, dict[float, int]] = defaultdict(dict)
+    sums = {}
+    for family in PHASE_SECONDS.collect():
+        for name, labels, value, *_ in family.samples:
+            if labels["phase"] == "total" and name.endswith("_bucket"):
+                buckets[labels["operation"]][float(labels["le"])] = int(value)
+            elif labels["phase"] == "total" and name.endswith("_sum"):
+                sums[labels["operation"]] = value
+    return {operation: Timing(buckets[operation], seconds) for operation, seconds in sums.items()}
 
 
 @contextmanager

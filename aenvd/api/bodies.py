@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from attrs import field, frozen
 
 from aenvd.config import MemoryMib, Seconds, VcpuCount
+from aenvd.errors import InvalidRequest
 from aenvd.sandbox.mounts import MOST_MOUNTS
 from aenvd.sandbox.templates import BASE
 from aenvd.strict import Between, shown
@@ -176,10 +177,19 @@ class Pause:
 
 
 @frozen
-class Fork:
-    count: Annotated[int, Between(1, FORK_LIMIT)] = 1
+class FromPoint:
     timeout: Timeout | None = None
     checkpoint: str | None = field(alias="checkpointID", default=None)
+    point: str | None = field(alias="pointID", default=None)
+
+    def check_choice(self) -> None:
+        if self.checkpoint is not None and self.point is not None:
+            raise InvalidRequest("give checkpointID or pointID, not both")
+
+
+@frozen
+class Fork(FromPoint):
+    count: Annotated[int, Between(1, FORK_LIMIT)] = 1
 
 
 @frozen
@@ -197,12 +207,6 @@ def _check_checkpoint_name(name: str) -> None:
 @frozen
 class TakeCheckpoint:
     name: Annotated[str, _check_checkpoint_name] | None = None
-
-
-@frozen
-class Rollback:
-    checkpoint: str = field(alias="checkpointID")
-    timeout: Timeout | None = None
 
 
 @frozen

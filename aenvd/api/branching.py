@@ -15,6 +15,7 @@ from aenvd.api.failures import printable
 from aenvd.api.requests import body, bounded_query, no_content, node, page, page_size, page_start, timestamp
 from aenvd.errors import InvalidRequest
 from aenvd.sandbox.diff import MOST_BYTES, MOST_CHANGES, NOW, START, Change, Comparer, Format, Question
+from aenvd.sandbox.points import roll_back_to
 from aenvd.sandbox.records import Point
 from aenvd.strict import shown
 
@@ -71,7 +72,13 @@ async def delete_checkpoint(id: str, checkpoint_id: str) -> Response:
 
 @routes.post("/sandboxes/<id>/rollback")
 async def roll_back(id: str) -> ResponseReturnValue:
-    asked, sandbox = await body(bodies.Rollback), await node().get(id)
+    asked, sandbox = await body(bodies.FromPoint), await node().get(id)
+    asked.check_choice()
+    if asked.point is not None:
+        await roll_back_to(node(), sandbox, asked.point, asked.timeout, timeout_or_default(None))
+        return {**shapes.handle(sandbox.record), "pointID": asked.point}
+    if asked.checkpoint is None:
+        raise InvalidRequest("checkpointID is required, or else pointID")
     await sandbox.roll_back(asked.checkpoint, asked.timeout, timeout_or_default(None))
     return {**shapes.handle(sandbox.record), "checkpointID": asked.checkpoint}
 
@@ -94,6 +101,7 @@ def _question() -> Question:
         bounded_query("limit", MOST_CHANGES),
         bounded_query("maxBytes", MOST_BYTES),
         _choice("memory", ("true", "false")) == "true",
+        _choice("scope", ("sandbox", "lineage")) == "lineage",
     )
 
 

@@ -15,6 +15,8 @@ from aenvd.api import (
     branching,
     builds,
     creation,
+    inspection,
+    layers,
     nodes,
     observation,
     sandboxes,
@@ -44,7 +46,19 @@ async def _report(error: Exception) -> ResponseReturnValue:
 
 BLUEPRINTS = [
     module.routes
-    for module in (creation, sandboxes, branching, observation, snapshots, templates, builds, volumes, nodes)
+    for module in (
+        creation,
+        sandboxes,
+        branching,
+        observation,
+        inspection,
+        snapshots,
+        templates,
+        builds,
+        layers,
+        volumes,
+        nodes,
+    )
 ]
 
 

@@ -37,6 +37,12 @@ def _time(text: str) -> datetime:
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
+def _searched_text(record: Record) -> str:
+    options = record.options
+    metadata = " ".join(map("=".join, options.metadata.items()))
+    return f"{record.id} {options.template_name or options.template_id} {metadata}".lower()
+
+
 def _filters() -> Iterator[Callable[[Record], bool]]:
     query = request.args
     if query.get("metadata"):
@@ -47,6 +53,8 @@ def _filters() -> Iterator[Callable[[Record], bool]]:
     if query.get("startedAfter"):
         earliest = _time(query["startedAfter"])
         yield lambda record: record.started_at >= earliest
+    if words := query.get("search", "").lower().split():
+        yield lambda record: all(map(_searched_text(record).__contains__, words))
 
 
 def _states() -> list[State]:

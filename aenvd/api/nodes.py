@@ -1,5 +1,6 @@
 """The node itself: its description, its metrics for Prometheus, and the document of this API."""
 
+import math
 import platform
 import shutil
 from importlib.resources import files
@@ -10,9 +11,10 @@ from quart import Blueprint, Response, jsonify
 from quart.typing import ResponseReturnValue
 
 from aenvd import __version__, metrics
-from aenvd.api.requests import no_content, node
+from aenvd.api.requests import builder, no_content, node, timestamp
 from aenvd.errors import NotFound
 from aenvd.files import MIB
+from aenvd.image.builds import Build
 from aenvd.sandbox.host import host_cpu
 from aenvd.sandbox.lifecycle import State
 from aenvd.strict import shown
@@ -22,16 +24,36 @@ routes = Blueprint("nodes", __name__)
 
 def _allocated(state: State) -> tuple[int, int, int]:
     """Sandboxes, vCPUs and bytes of memory."""
-    sizes = [record.snapshot for record in node().registry.records([state])]
-    return (
-        len(sizes),
-        sum(each.vcpus or 0 for each in sizes),
-        sum(each.memory_mib or 0 for each in sizes) * MIB,
-    )
+    registry = node().registry
+    return registry.count(state), registry.vcpus[state], registry.memory_mib[state] * MIB
+
+
+def _latencies() -> dict[str, object]:
+    """As histograms, which add up over nodes."""
+    return {
+        operation: {
+            "count": counts[math.inf],
+            "totalSeconds": seconds,
+            "buckets": [[bound, count] for bound, count in counts.items() if bound < math.inf],
+        }
+        for operation, (counts, seconds) in metrics.operation_timings().items()
+        if not operation.startswith("refill_")
+    }
+
+
+def _build(build: Build) -> dict[str, object]:
+    return {
+        "templateID": build.template_id,
+        "buildID": build.id,
+        "name": build.name,
+        "status": build.status,
+        "createdAt": timestamp(build.created_at),
+    }
 
 
 def _shape() -> dict[str, object]:
     host, memory = node().host, psutil.virtual_memory()
+    cache = host.store.sources.cache
     disk, running, paused = (
         shutil.disk_usage(host.config.home),
         _allocated(State.RUNNING),
@@ -48,11 +70,15 @@ def _shape() -> dict[str, object]:
         "sandboxStartingCount": node().capacity.starting,
         "createSuccesses": node().creates["started"],
         "createFails": node().creates["failed"],
+        "cache": {"usedBytes": cache.used(), "limitBytes": cache.limit},
+        "latencies": _latencies(),
+        "builds": list(map(_build, builder().recent())),
         "metrics": {
             "cpuCount": psutil.cpu_count(),
             "cpuPercent": round(psutil.cpu_percent()),
             "memoryTotalBytes": memory.total,
             "memoryUsedBytes": memory.total - memory.available,
+            "sandboxMemoryBytes": node().capacity.private_memory,
             "allocatedCPU": running[1],
             "allocatedMemoryBytes": running[2],
             "pausedAllocatedCPU": paused[1],

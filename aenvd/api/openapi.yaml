@@ -84,6 +84,7 @@ paths:
         - {name: metadata, in: query, schema: *text}
         - {name: template, in: query, schema: *text}
         - {name: startedAfter, in: query, schema: *text}
+        - {name: search, in: query, schema: *text, description: "Words that must all be in its ID, its template or its metadata's key=value"}
         - {name: order, in: query, schema: {enum: [asc, desc]}}
       responses:
         "200": {description: Sandboxes, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Listed"}}}}}
@@ -144,7 +145,7 @@ paths:
     parameters: [*id]
     post:
       summary: Fork a sandbox
-      requestBody: {content: {application/json: {schema: {properties: {count: *count, timeout: *count, checkpointID: *text}}}}}
+      requestBody: {content: {application/json: {schema: {properties: {count: *count, timeout: *count, checkpointID: *text, pointID: *text}}}}}
       responses:
         "201":
           description: Each child, or why it did not start
@@ -176,8 +177,8 @@ paths:
   /sandboxes/{id}/rollback:
     parameters: [*id]
     post:
-      summary: Go back to a checkpoint
-      requestBody: {required: true, content: {application/json: {schema: {required: [checkpointID], properties: {checkpointID: *text, timeout: *count}}}}}
+      summary: Go back to a checkpoint, or to any point of its lineage
+      requestBody: {required: true, content: {application/json: {schema: {properties: {checkpointID: *text, pointID: *text, timeout: *count}}}}}
       responses: {"200": *handle, default: *error}
   /sandboxes/{id}/diff:
     get:
@@ -186,6 +187,7 @@ paths:
         - *id
         - {name: from, in: query, schema: {type: string, default: start}, description: "A checkpoint's ID, start or now"}
         - {name: to, in: query, schema: {type: string, default: now}, description: Likewise}
+        - {name: scope, in: query, schema: {enum: [sandbox, lineage]}, description: "With lineage, those two may be any of its points"}
         - {name: path, in: query, schema: {type: string, default: /}}
         - {name: format, in: query, schema: {enum: [json, patch, tar]}}
         - {name: limit, in: query, schema: {type: integer, minimum: 1, maximum: 10000}}
@@ -247,6 +249,25 @@ paths:
       summary: Samples of a sandbox's use
       responses:
         "200": {description: Oldest first, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Metric"}}}}}
+        default: *error
+  /sandboxes/{id}/serial:
+    parameters: [*id]
+    get:
+      summary: The end of its serial console
+      responses: {"200": {description: What the guest printed, content: {text/plain: {}}}, default: *error}
+  /sandboxes/{id}/processes:
+    parameters: [*id]
+    get:
+      summary: Every process in a running guest
+      responses:
+        "200": {description: By ID, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Process"}}}}}
+        default: *error
+  /sandboxes/{id}/ports:
+    parameters: [*id]
+    get:
+      summary: The TCP ports on which a running guest listens
+      responses:
+        "200": {description: By number, content: {application/json: {schema: {type: array, items: {$ref: "#/components/schemas/Port"}}}}}
         default: *error
   /sandboxes/{id}/logs:
     parameters: [*id, *limit, {name: start, in: query, schema: *count}]
@@ -363,6 +384,19 @@ paths:
   /templates/{id}/builds/{build_id}/logs:
     parameters: [*id, *buildId, *limit, {name: offset, in: query, schema: *count}]
     get: {summary: A page of a build's log, responses: {"200": *logs, default: *error}}
+  /templates/{id}/builds/{build_id}/layers:
+    parameters: [*id, *buildId]
+    get:
+      summary: The layers of a template's or a snapshot's build, and how much of each the answering node holds
+      responses:
+        "200":
+          description: Lowest first
+          content:
+            application/json:
+              schema:
+                required: [nodeID, layers]
+                properties: {nodeID: *text, layers: {type: array, items: {$ref: "#/components/schemas/Layer"}}}
+        default: *error
   /v2/templates: &templates
     get:
       summary: List templates
@@ -650,6 +684,23 @@ components:
       required: [timestamp, timestampUnix, cpuCount, cpuUsedPct, memUsed, memTotal, memCache, diskUsed, diskTotal]
       properties: {timestamp: *time, cpuUsedPct: {type: number, minimum: 0, maximum: 100}}
       additionalProperties: {type: integer}
+    Process:
+      required: [pid, parentPid, user, state, command, cpuSeconds, residentBytes]
+      properties: {user: *text, state: *text, command: *text, cpuSeconds: {type: number}}
+      additionalProperties: *count
+    Port:
+      required: [port, address, pid, command]
+      properties: {port: *count, address: *text, pid: {type: [integer, "null"]}, command: *optional}
+    Layer:
+      required: [digest, kind, source, sizeBytes, cachedBytes]
+      properties: {digest: *text, kind: {enum: [disk, drive, memory]}, source: {enum: [local, repository, registry]}}
+      additionalProperties: *count
+    Latency:
+      required: [count, totalSeconds, buckets]
+      properties:
+        count: *count
+        totalSeconds: {type: number}
+        buckets: {type: array, description: "Pairs of seconds, and how many took at most that long", items: {type: array}}
     LogEntry:
       required: [timestamp, level, message]
       properties: {timestamp: *time, level: {enum: [debug, info, warn, error]}, message: *text, step: *text, fields: *names}
@@ -702,5 +753,14 @@ components:
       additionalProperties: *count
     Node:
       required: [id, version, status, vmm, machineInfo, metrics, sandboxCount, sandboxPausedCount, sandboxStartingCount, createSuccesses, createFails]
-      properties: {id: *text, version: *text, vmm: *text, status: {enum: [ready, draining]}, machineInfo: *names, metrics: {type: object}}
+      properties:
+        id: *text
+        version: *text
+        vmm: *text
+        status: {enum: [ready, draining]}
+        machineInfo: *names
+        metrics: {type: object}
+        cache: {required: [usedBytes, limitBytes], additionalProperties: *count}
+        latencies: {additionalProperties: {$ref: "#/components/schemas/Latency"}}
+        builds: {type: array, items: {required: [templateID, buildID, name, status, createdAt], properties: {status: *status}}}
       additionalProperties: *count

@@ -66,6 +66,11 @@ class Selection:
 
 
 @frozen
+class Connect(Selection):
+    replay: bool = False
+
+
+@frozen
 class Input:
     stdin: str = ""
     pty: str = ""
@@ -194,8 +199,8 @@ async def _start(rpc: Rpc, asked: Start, session: Session) -> object:
 
 
 async def connect(rpc: Rpc) -> object:
-    asked = await rpc.request(Selection)
-    async with rpc.guest.processes.attach(await _select(rpc, asked.process)) as process:
+    asked = await rpc.request(Connect)
+    async with rpc.guest.processes.attach(await _select(rpc, asked.process), replay=asked.replay) as process:
         return await _relay(rpc, process)
 
 

@@ -87,8 +87,14 @@ async def pause(id: str) -> Response:
 @routes.post("/sandboxes/<id>/fork")
 async def fork(id: str) -> ResponseReturnValue:
     asked = await body(bodies.Fork)
+    asked.check_choice()
     children = await branching.fork(
-        node(), await node().get(id), asked.count, timeout_or_default(asked.timeout), asked.checkpoint
+        node(),
+        await node().get(id),
+        asked.count,
+        timeout_or_default(asked.timeout),
+        asked.checkpoint,
+        asked.point,
     )
     return [
         {"sandbox": shapes.handle(child.record)}

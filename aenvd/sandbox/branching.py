@@ -11,6 +11,7 @@ from aenvd import metrics
 from aenvd.errors import AenvError, Conflict
 from aenvd.sandbox.lifecycle import Action
 from aenvd.sandbox.node import Node
+from aenvd.sandbox.points import at_point
 from aenvd.sandbox.rebooting import check_memory_can_run, disks_alone
 from aenvd.sandbox.records import Point
 from aenvd.sandbox.sandbox import Sandbox
@@ -36,7 +37,12 @@ async def _branching_point(
 
 
 async def fork(
-    node: Node, parent: Sandbox, count: int, timeout: float, checkpoint: str | None = None
+    node: Node,
+    parent: Sandbox,
+    count: int,
+    timeout: float,
+    checkpoint: str | None = None,
+    point: str | None = None,
 ) -> list[Sandbox | AenvError]:
     """At most one capture, and `count` restores at once. Each child may fail alone."""
     children: list[Sandbox | AenvError] = []
@@ -49,11 +55,13 @@ async def fork(
             except AenvError as error:
                 children.append(error)
 
+    source = (
+        at_point(node, parent, point)
+        if point is not None
+        else _branching_point(node, parent, checkpoint, Action.BRANCH)
+    )
     with metrics.operation("fork"):
-        async with (
-            _branching_point(node, parent, checkpoint, Action.BRANCH) as (start, origin),
-            task_group() as starts,
-        ):
+        async with source as (start, origin), task_group() as starts:
             check_memory_can_run(origin, node.vmm)
             for _ in range(count):
                 starts.start_soon(start_child, start, origin)

@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from importlib.resources import files
 from typing import Any, Literal, get_args
 
@@ -15,6 +15,7 @@ from aenvd.errors import DeadlineExceeded, GuestError, StepFailed, StorageError
 from aenvd.files import MIB
 from aenvd.sandbox.instance import Instance
 from aenvd.sandbox.node import Node
+from aenvd.sandbox.points import at_point
 from aenvd.sandbox.rebooting import check_memory_can_run, disks_alone
 from aenvd.sandbox.records import Point
 from aenvd.sandbox.restore import NOBODY, Tenant, running_instance
@@ -58,6 +59,7 @@ class Question:
     most_changes: int = MOST_CHANGES
     most_bytes: int = MOST_BYTES
     memory: bool = True  # or else what a guest had not synced is left out
+    any_point: bool = False  # `before` and `after` may be any points of the lineage
 
 
 @frozen
@@ -207,13 +209,23 @@ class Comparer:
         except (StepFailed, GuestOsError) as error:
             raise GuestError(f"the disks cannot be compared; one may be corrupt: {error}") from None
 
+    async def _keep(
+        self, sandbox: Sandbox, name: str, question: Question, held: AsyncExitStack
+    ) -> Point | None:
+        if name == NOW or (question.any_point and name == sandbox.id):
+            return None
+        if question.any_point and name != START:
+            return (await held.enter_async_context(at_point(self._node, sandbox, name)))[0]
+        return held.enter_context(self._node.lineage.keeping(self._point(sandbox, name)))
+
     async def diff(self, sandbox: Sandbox, question: Question) -> Answer:
-        keeping, too_slow = self._node.lineage.keeping, DeadlineExceeded(f"the diff took over {_SECONDS} s")
-        with ExitStack() as held, self._host.store.holder() as holder:
+        too_slow = DeadlineExceeded(f"the diff took over {_SECONDS} s")
+        async with AsyncExitStack() as held:
             points = {
-                name: None if name == NOW else held.enter_context(keeping(self._point(sandbox, name)))
+                name: await self._keep(sandbox, name, question, held)
                 for name in (question.before, question.after)
             }
+            holder = held.enter_context(self._host.store.holder())
             async with self._node.unless_draining(), self._limiter:
                 with metrics.operation("diff"), deadline(_SECONDS, too_slow):
                     with metrics.phase("sync"):

@@ -188,10 +188,15 @@ class Sandbox(Life):
             self._lineage.amend(evolve(self._lineage.checkpoint(self.id, id), deleted=True))
             self._around.later(self._lineage.save)  # it must work on a full disk
 
-    async def roll_back(self, id: str, timeout: float | None, usual_timeout: float) -> None:
-        """With no `timeout` a running sandbox keeps its end, and a paused one gets the usual."""
+    async def roll_back(
+        self, id: str, timeout: float | None, usual_timeout: float, content: Snapshot | None = None
+    ) -> None:
+        """With no `timeout` a running sandbox keeps its end, and a paused one gets the usual.
+
+        `id` is one of its checkpoints, unless the caller is keeping that point and gives its `content`.
+        """
         async with self._turn(Action.BRANCH):
-            content, record = self._lineage.checkpoint(self.id, id).content, self.record
+            content, record = content or self._lineage.checkpoint(self.id, id).content, self.record
             assert content
             check_memory_can_run(content, self._around.vmm)
             end = record.end_at if self._supervisor else record.shelved_until

@@ -109,6 +109,7 @@ def test_every_route_answers_as_described(new_daemon, registry):
         /templates /v2/templates /templates/made /v2/templates/made /templates/aliases/made
         /templates/made/tags /templates/made/builds {route}/status {route}/logs
         {box}/checkpoints {box}/checkpoints/{point} {box}/lineage {box}/diff?memory=false /pools
+        {box}/serial {box}/processes {box}/ports {route}/layers
         /volumes /volumes/{volume["volumeID"]}
     """
     for path in readable.split():
