@@ -1,18 +1,11 @@
 """The `aenvd` command."""
 
 import argparse
-import os
 import sys
 from pathlib import Path
 
-from aenvd import __version__, daemon, doctor
-from aenvd.config import Config, api_key, load_config
+from aenvd import __version__
 from aenvd.errors import AenvError
-from aenvd.image.interpreter.template import build_template
-from aenvd.image.kit import set_up
-from aenvd.log import configure_logs
-
-_SYSTEM_PATH = ("/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/bin", "/bin")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -22,6 +15,9 @@ def _parser() -> argparse.ArgumentParser:
     summaries = {
         "setup": "build the guest kit, after which serve needs no network",
         "serve": "run a node",
+        "gateway": "serve a cluster's API, proxy and console",
+        "scheduler": "place a cluster's sandboxes, and say where each is",
+        "drain": "move every sandbox from this host's node to the others, and wait",
         "doctor": "report what this host can do, and how to fix what it cannot",
         "code-interpreter": "build the template that E2B's code interpreter uses, on a running daemon",
     }
@@ -31,36 +27,23 @@ def _parser() -> argparse.ArgumentParser:
         if name == "serve":
             help = "once ready, print the E2B SDKs' variables, API key included"
             command.add_argument("--print-exports", action="store_true", help=help)
+        if name == "drain":
+            command.add_argument("--timeout", type=float, metavar="SECS", help="default: no limit")
     return parser
 
 
-def _report(config: Config) -> int:
-    findings = list(doctor.examine(config))
-    width = max(len(finding.subject) for finding in findings)
-    for verdict, subject, message in findings:
-        print(f"{verdict:<4}  {subject:<{width}}  {message}")
-    return int(any(finding.verdict == "fail" for finding in findings))
-
-
-def _run(arguments: argparse.Namespace) -> int:
-    doctor.require_root()
-    os.environ["PATH"] = os.pathsep.join([*os.get_exec_path(), *_SYSTEM_PATH])
-    config = load_config(os.environ, arguments.config)
-    configure_logs(config.log.format, config.log.level)
-    if arguments.command == "doctor":
-        return _report(config)
-    if arguments.command == "setup":
-        print(f"The guest kit is ready in {set_up(config).folder}", file=sys.stderr)
-    elif arguments.command == "code-interpreter":
-        build_template(config, api_key(config, os.environ))
-    else:
-        daemon.serve(config, print_exports=arguments.print_exports)
-    return 0
-
-
 def main() -> None:
+    arguments = _parser().parse_args()
+    if sys.platform != "linux":
+        sys.exit("aenvd: the daemon runs only on Linux; the client, aenv, runs here")
     try:
-        sys.exit(_run(_parser().parse_args()))
+        from aenvd.commands import run
+    except ModuleNotFoundError as error:
+        sys.exit(
+            f"aenvd: {error.name} is missing; install aenvd with its extra, as in pip install '.[server]'"
+        )
+    try:
+        sys.exit(run(arguments))
     except (AenvError, OSError) as error:
         sys.exit(f"aenvd: {error}")
     except KeyboardInterrupt:

@@ -37,11 +37,14 @@ _VARIABLES = {
     "AENV_SNAPSHOT_LOCAL_CACHE_PATH": "snapshot.local_cache_path",
     "AENV_SANDBOX_PROXY_DOMAINS": "sandbox_proxy.domains",
     "AENV_CUSTOM_EXTENSION_URL": "custom_extension.url",
+    "AENV_NODE_ID": "node_identity.node_id",
+    "AENV_SCHEDULER_ENDPOINT": "cluster.scheduler_endpoint",
+    "AENV_ADVERTISE_URL": "cluster.advertise_url",
+    "AENV_REDIS_URL": "scheduler.redis_url",
     "DOCKER_CONFIG": "image.registry.docker_config",
     "AENV_PERSISTED_SANDBOX_STORE_PATH": "orchestrator.persisted_sandbox_store_path",
 }
 _DEFAULT_HOME = "/var/lib/aenv"
-_MOUNTED_KEY = Path("/run/secrets/api-key")
 
 
 def split_address(address: str, default_port: int | None = None) -> tuple[str, int]:
@@ -80,12 +83,39 @@ def _check_domain(text: str) -> None:
         raise ValueError(f"must be a domain in lower case, with an optional port, not {shown(text)}")
 
 
+def _check_origin(text: str) -> None:
+    match = re.fullmatch(r"https?://([\w.:\[\]-]+)/?", text, re.ASCII)
+    try:
+        split_address(match[1] if match else "", 80)
+    except ValueError:
+        raise ValueError(
+            f"must be a URL with no path, such as http://10.0.0.5:9090, not {shown(text)}"
+        ) from None
+
+
+def _check_origins(text: str) -> None:
+    for each in text.split(","):
+        _check_origin(each.strip())
+
+
+def _check_redis_url(text: str) -> None:
+    if not text.startswith(("redis://", "rediss://", "unix://")):  # not shown, as it may hold a password
+        raise ValueError("must be a URL that starts with redis://, rediss:// or unix://")
+
+
+def _check_node_id(text: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}", text):
+        raise ValueError(f"must be up to 253 letters, digits, '.', '_' or '-', not {shown(text)}")
+
+
 def _check_not_empty(text: str) -> None:
     if not text.strip():
         raise ValueError("must not be empty")
 
 
 Url = Annotated[str, _check_url]
+Origin = Annotated[str, _check_origin]
+NodeId = Annotated[str, _check_node_id]
 Cidrs = tuple[Annotated[str, _check_cidr], ...]
 
 
@@ -286,8 +316,49 @@ class ExtensionConfig:
 
 
 @frozen
+class ReportConfig:
+    interval_secs: Annotated[int, Between(1, 300)] = 5
+
+
+@frozen
 class ObservabilityConfig:
     sandbox_metrics_interval_secs: Seconds = 5
+    scheduler_report: ReportConfig = Factory(ReportConfig)
+
+
+@frozen
+class IdentityConfig:
+    node_id: NodeId = ""
+
+
+@frozen
+class ClusterConfig:
+    scheduler_endpoint: Annotated[str, _check_origins] = ""
+    advertise_url: Origin = ""
+    ca_path: str = ""
+    tls_name: str = ""
+
+    @property
+    def schedulers(self) -> list[str]:
+        return [each.strip().rstrip("/") for each in self.scheduler_endpoint.split(",") if each]
+
+
+@frozen
+class GatewayConfig:
+    addr: Annotated[str, split_address] = "127.0.0.1:8080"
+
+
+@frozen
+class SchedulerConfig:
+    addr: Annotated[str, split_address] = "127.0.0.1:9090"
+    redis_url: Annotated[str, _check_redis_url] = attrs.field(default="redis://127.0.0.1:6379", repr=False)
+
+
+@frozen
+class PeersConfig:
+    enabled: bool = False
+    lookup_timeout_ms: Annotated[int, Between(1, 60_000)] = 1000
+    fetch_timeout_ms: Annotated[int, Between(1, 60_000)] = 3000
 
 
 @frozen
@@ -324,6 +395,11 @@ class Settings:
     custom_extension: ExtensionConfig = Factory(ExtensionConfig)
     observability: ObservabilityConfig = Factory(ObservabilityConfig)
     log: LogConfig = Factory(LogConfig)
+    node_identity: IdentityConfig = Factory(IdentityConfig)
+    cluster: ClusterConfig = Factory(ClusterConfig)
+    gateway: GatewayConfig = Factory(GatewayConfig)
+    scheduler: SchedulerConfig = Factory(SchedulerConfig)
+    p2p: PeersConfig = Factory(PeersConfig)
 
 
 @frozen
@@ -333,6 +409,10 @@ class Config(Settings):
     @property
     def home(self) -> Path:
         return self.folder / Path(self.home_path).expanduser()
+
+    @property
+    def node_id_path(self) -> Path:
+        return self.home / "node-id"
 
     @property
     def deps(self) -> Path:
@@ -345,6 +425,10 @@ class Config(Settings):
             return None
         domain, port = self.sandbox_proxy.domains[0], split_address(self.tls.addr or "any:443")[1]
         return domain if ":" in domain or port == 443 else f"{domain}:{port}"
+
+    @property
+    def report_interval(self) -> int:
+        return self.observability.scheduler_report.interval_secs
 
     def path(self, setting: str) -> Path:
         """Where a path setting points: `$AENV_HOME` is expanded, and the file's folder is the base."""
@@ -405,16 +489,33 @@ def load_config(environment: Mapping[str, str], path: Path | None = None) -> Con
     return Config(**settings, folder=path.absolute().parent if path else Path.cwd())
 
 
-def api_key(config: Config, environment: Mapping[str, str]) -> str:
-    """The operator's key, or else one that is generated once and kept in the home folder."""
-    key, source = environment.get("AENV_API_KEY", "").strip(), "AENV_API_KEY"
-    if not key:
-        path = _MOUNTED_KEY if _MOUNTED_KEY.exists() else config.home / "secrets/api-key"
+def _secret(config: Config, environment: Mapping[str, str], name: str, *, may_generate: bool) -> str:
+    variable = "AENV_" + name.upper().replace("-", "_")
+    secret, source = environment.get(variable, "").strip(), variable
+    if not secret:
+        mounted, own = Path("/run/secrets") / name, config.home / "secrets" / name
+        path = mounted if mounted.exists() else own
         if not path.exists():
+            if not may_generate:
+                raise SetupError(
+                    f"every role of a cluster needs the same {variable}; set it, or put it in {mounted} or "
+                    f"{own}. `openssl rand -hex 20` makes one"
+                )
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             # Older E2B SDKs accept only this form.
             write_atomically(path, f"e2b_{secrets.token_hex(20)}\n".encode())
-        key, source = path.read_text("utf-8-sig", "replace").strip(), str(path)
-    if not re.fullmatch(r"[A-Za-z0-9._~-]{32,256}", key):
-        raise SetupError(f"the API key in {source} must be 32 to 256 letters, digits, '.', '_', '~' or '-'")
-    return key
+        secret, source = path.read_text("utf-8-sig", "replace").strip(), str(path)
+    if not re.fullmatch(r"[A-Za-z0-9._~-]{32,256}", secret):
+        subject = name.replace("-", " ").replace("api", "API")
+        raise SetupError(f"the {subject} in {source} must be 32 to 256 letters, digits, '.', '_', '~' or '-'")
+    return secret
+
+
+def api_key(config: Config, environment: Mapping[str, str]) -> str:
+    """The operator's key. A lone node that has none generates one, and keeps it in the home folder."""
+    return _secret(config, environment, "api-key", may_generate=not config.cluster.schedulers)
+
+
+def cluster_secret(config: Config, environment: Mapping[str, str]) -> str:
+    """What the roles show to each other. Clients never have it."""
+    return _secret(config, environment, "cluster-secret", may_generate=False)

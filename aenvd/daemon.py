@@ -2,17 +2,17 @@
 
 import gc
 import os
-import resource
 import signal
-import socket
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, suppress
+from contextlib import nullcontext
 
 import trio
 
 from aenvd import __version__
 from aenvd.api.app import App
-from aenvd.config import Config, api_key
+from aenvd.cluster.credentials import Credentials
+from aenvd.cluster.member import join_cluster
+from aenvd.config import Config, api_key, cluster_secret
 from aenvd.console.front import ROOT, with_console
 from aenvd.doctor import listen, prerequisites
 from aenvd.errors import SetupError
@@ -21,23 +21,16 @@ from aenvd.image.kit import set_up
 from aenvd.log import log
 from aenvd.proxy.relay import Proxy
 from aenvd.proxy.server import serve_http
-from aenvd.proxy.tls import Certificate, authority_path
+from aenvd.proxy.tls import authority_path
 from aenvd.proxy.upstream import Upstreams
 from aenvd.sandbox.claim import Claim, claim_host
 from aenvd.sandbox.host import open_host
 from aenvd.sandbox.kit import Kit
 from aenvd.sandbox.node import open_node
+from aenvd.serving import Listeners, allow_many_files, base_url, notify_systemd, stop_signals, with_tls
 from aenvd.tasks import background
 
-Listeners = list[tuple[socket.socket, Certificate | None]]
-
 _THREADS = 256
-
-
-def _base_url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _print_exports(config: Config, url: str, key: str) -> None:
@@ -50,42 +43,49 @@ def _print_exports(config: Config, url: str, key: str) -> None:
         print(f"# Clients that use TLS must trust {authority_path(config)}.", flush=True)
 
 
-def _stop_signals() -> list[signal.Signals]:
-    # A terminal that closes sends SIGHUP, unless `nohup` has had it ignored.
-    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
-    return [signal.SIGTERM, signal.SIGINT, *hangup]
-
-
 async def _run(
-    config: Config, claim: Claim, kit: Kit, listeners: Listeners, key: str, print_exports: bool
+    config: Config,
+    claim: Claim,
+    kit: Kit,
+    listeners: Listeners,
+    credentials: Credentials,
+    print_exports: bool,
 ) -> None:
     trio.to_thread.current_default_thread_limiter().total_tokens = _THREADS
-    upstreams = Upstreams()
-    app, url = App(key, Proxy(key, upstreams)), _base_url(listeners[0][0])
+    upstreams, key = Upstreams(), credentials.api_key
+    app, url = App(key, Proxy(key, upstreams)), base_url(listeners[0][0])
     ready, stop = trio.Event(), trio.Event()
 
     async def await_signal(signals: AsyncIterator[int], everything: trio.CancelScope) -> None:
         log.info("stopping", signal=signal.Signals(await anext(signals)).name)
+        notify_systemd("STOPPING=1")
         stop.set()
         if not ready.is_set():
             everything.cancel()  # nothing runs yet, so there is nothing to save
 
-    with trio.open_signal_receiver(*_stop_signals()) as signals:
+    with trio.open_signal_receiver(*stop_signals()) as signals:
         async with with_console(app.handle, key, config) as handle, background() as tasks:
             tasks.start_soon(await_signal, signals, tasks.cancel_scope)
             tasks.start_soon(upstreams.keep_closing_idle)
             for listener, certificate in listeners:
                 tasks.start_soon(serve_http, handle, listener, certificate)
-            async with open_host(config, claim, kit) as host, open_node(host) as node:
+            async with (
+                open_host(config, claim, kit) as host,
+                open_node(host) as node,
+                join_cluster(node, credentials) if config.cluster.schedulers else nullcontext() as membership,
+            ):
                 async with background() as builds:
-                    app.open(node, Builder(node, builds))
+                    app.open(node, Builder(node, builds), membership.intercept if membership else None)
                     gc.freeze()  # or each full collection would walk every record that was loaded
                     ready.set()
                     log.info("ready", url=url, version=__version__)
+                    notify_systemd("READY=1")
                     if print_exports:
                         _print_exports(config, url, key)
                     await stop.wait()
                     node.begin_draining()
+                    if membership:
+                        await membership.leave()
                     await app.close()
                 await node.drain()
     log.info("stopped")
@@ -97,14 +97,10 @@ def serve(config: Config, *, print_exports: bool) -> None:
             raise SetupError(finding.message)
         if finding.verdict == "warn":
             log.warning(finding.message)
-    with suppress(ValueError, OSError):
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    with listen(config.api_addr) as plain, claim_host(config) as claim, ExitStack() as held:
-        listeners: Listeners = [(plain, None)]
-        if config.tls.addr:
-            listeners.append((held.enter_context(listen(config.tls.addr, "tls.addr")), Certificate(config)))
-        key = api_key(config, os.environ)
+    allow_many_files()
+    secret = cluster_secret(config, os.environ) if config.cluster.schedulers else ""
+    with listen(config.api_addr) as plain, claim_host(config) as claim, with_tls(plain, config) as listeners:
+        credentials = Credentials(secret, api_key(config, os.environ))
         kit = Kit.find(config.deps) or set_up(config)
         os.umask(0o077)
-        trio.run(_run, config, claim, kit, listeners, key, print_exports)
+        trio.run(_run, config, claim, kit, listeners, credentials, print_exports)

@@ -20,6 +20,7 @@ POOL_TAKES = Counter("aenvd_pool_takes", "Requests to a pool", ["pool", "outcome
 POOL_SPARES = Gauge("aenvd_pool_spares", "What a pool holds", ["pool"])
 MEMORY_AVAILABLE = Gauge("aenvd_memory_available_bytes", "Memory left, under the tightest limit")
 BALLOONED = Gauge("aenvd_ballooned_bytes", "Memory that the balloon controller has asked guests for")
+PEER_BYTES = Counter("aenvd_peer_bytes_served", "Bytes of layers that other nodes have read from this one")
 REQUEST_SECONDS = Histogram(
     "aenvd_request_seconds", "Requests to the control plane", ["method", "route", "status"], buckets=_SECONDS
 )

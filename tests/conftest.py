@@ -6,7 +6,9 @@ import pytest
 
 from tests.support import prepare
 
-pytest.register_assert_rewrite("tests.support.daemon", "tests.support.guests", "tests.support.images")
+pytest.register_assert_rewrite(
+    "tests.support.cluster", "tests.support.daemon", "tests.support.guests", "tests.support.images"
+)
 
 
 def pytest_sessionstart(session):

@@ -1,11 +1,13 @@
 """The front door: sends each request to the sandbox that it names, or else to the control plane."""
 
+from collections.abc import Awaitable, Callable
+
 import trio
 
 from aenvd.api import envd, traffic, volume_content
 from aenvd.api.archives import FILES_PATH, IMAGES_PATH
-from aenvd.api.control import BODY_LIMIT, KEYLESS_PATHS, ControlPlane
-from aenvd.api.failures import failure_for
+from aenvd.api.control import BODY_LIMIT, KEYLESS_PATHS, ControlPlane, check_key, perform
+from aenvd.api.failures import answering_failures
 from aenvd.errors import Unavailable
 from aenvd.image.builder import Builder
 from aenvd.proxy.exchange import Exchange
@@ -13,18 +15,24 @@ from aenvd.proxy.relay import Proxy
 from aenvd.proxy.routing import find_route
 from aenvd.sandbox.node import Node
 
+# It gets each request first, and returns whether it has answered.
+Intercept = Callable[[Exchange], Awaitable[bool]]
+
 
 class App:
     """It answers 503 until `open`, and again after `close`."""
 
     def __init__(self, api_key: str, proxy: Proxy) -> None:
-        self._api_key, self._proxy = api_key, proxy
+        self.handle = answering_failures(self._route)
+        self._api_key, self._proxy = api_key.encode(), proxy
+        self._intercept: Intercept | None = None
         self._control: ControlPlane | None = None
         self._closed = False
         self._operations = 0
         self._idle = trio.Event()
 
-    def open(self, node: Node, builder: Builder) -> None:
+    def open(self, node: Node, builder: Builder, intercept: Intercept | None = None) -> None:
+        self._intercept = intercept
         self._control = ControlPlane(node, builder, self._api_key)
 
     async def close(self) -> None:
@@ -33,20 +41,14 @@ class App:
         if self._operations:
             await self._idle.wait()
 
-    async def handle(self, exchange: Exchange) -> None:
-        try:
-            await self._route(exchange)
-        except Exception as error:
-            failure = failure_for(error)
-            if not exchange.started:
-                await exchange.reply(failure.status, failure.as_http(), failure.headers)
-
     def _ready(self) -> ControlPlane:
         if self._control is None or self._closed:
             raise Unavailable("the node is shutting down" if self._closed else "the node is starting")
         return self._control
 
     async def _route(self, exchange: Exchange) -> None:
+        if self._intercept and await self._intercept(exchange):
+            return
         control = self._ready()
         # Routing comes first: a sandbox has a /health of its own, and may have any other path.
         if route := find_route(exchange) or envd.route_by_signature(exchange, control.node):
@@ -61,7 +63,7 @@ class App:
             await control.archives.receive_files(exchange)
         else:
             if exchange.path not in KEYLESS_PATHS:
-                control.check_key(exchange)
+                check_key(exchange, self._api_key)
             if (exchange.method, exchange.path) == ("POST", IMAGES_PATH):
                 await control.archives.receive_image(exchange)
             else:
@@ -71,7 +73,7 @@ class App:
         control = self._ready()
         self._operations += 1
         try:
-            response = await control.perform(exchange, body)
+            response = await perform(control.app, exchange, body)
         finally:
             self._operations -= 1
             if self._closed and not self._operations:

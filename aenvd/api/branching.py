@@ -125,7 +125,7 @@ async def diff(id: str) -> Response:
     return response
 
 
-def _node_of_tree(point: Point) -> dict[str, object]:
+def node_of_tree(point: Point) -> dict[str, object]:
     shape = {"id": point.id, "kind": point.kind, **_facts(point), "deleted": point.deleted}
     if point.kind == "sandbox":
         sandbox = node().find(point.id)
@@ -136,5 +136,5 @@ def _node_of_tree(point: Point) -> dict[str, object]:
 @routes.get("/sandboxes/<id>/lineage")
 async def lineage(id: str) -> ResponseReturnValue:
     points = list(islice(node().lineage.tree((await node().get(id)).id), MOST_NODES + 1))
-    nodes = list(map(_node_of_tree, points[:MOST_NODES]))
+    nodes = list(map(node_of_tree, points[:MOST_NODES]))
     return {"sandboxID": id, "nodes": nodes, "truncated": len(points) > MOST_NODES}

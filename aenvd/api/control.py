@@ -1,11 +1,12 @@
 """The control plane: Quart, behind the API key."""
 
 import hmac
+from collections.abc import Iterable
 from typing import Any
 
 import trio
 from hypercorn.typing import ASGIReceiveEvent, ASGISendEvent
-from quart import Response, g, request
+from quart import Blueprint, Response, g, request
 from quart.typing import ResponseReturnValue
 from quart_trio import QuartTrio
 from werkzeug.exceptions import MethodNotAllowed, NotFound
@@ -17,6 +18,7 @@ from aenvd.api import (
     creation,
     inspection,
     layers,
+    moves,
     nodes,
     observation,
     sandboxes,
@@ -58,6 +60,7 @@ BLUEPRINTS = [
         layers,
         volumes,
         nodes,
+        moves,
     )
 ]
 
@@ -73,39 +76,46 @@ async def _count(response: Response) -> Response:
     return response
 
 
+def quart_app(blueprints: Iterable[Blueprint], **extensions: object) -> QuartTrio:
+    app = QuartTrio("aenvd", static_folder=None)
+    app.url_map.merge_slashes = False
+    app.config["MAX_CONTENT_LENGTH"] = None  # a body is within its limit before Quart sees it
+    app.extensions.update(extensions)
+    app.register_error_handler(Exception, _report)
+    app.before_request(_begin)
+    app.after_request(_count)
+    for routes in blueprints:
+        app.register_blueprint(routes)
+    return app
+
+
+def check_key(exchange: Exchange, api_key: bytes) -> None:
+    scheme, _, token = exchange.headers.get("authorization", "").partition(" ")
+    key = exchange.headers.get("x-api-key") or (token if scheme.lower() == "bearer" else "")
+    if not key:
+        raise Unauthenticated("the X-API-Key header is missing; set E2B_API_KEY")
+    if not hmac.compare_digest(key.encode(), api_key):
+        raise Unauthenticated("the API key is wrong")
+
+
+async def perform(app: QuartTrio, exchange: Exchange, body: bytes) -> list[ASGISendEvent]:
+    """Quart never hears of the client, so one that hangs up or stalls leaves nothing half done."""
+    pending: list[ASGIReceiveEvent] = [{"type": "http.request", "body": body, "more_body": False}]
+    response: list[ASGISendEvent] = []
+
+    async def receive() -> Any:
+        return pending.pop() if pending else await trio.sleep_forever()
+
+    async def send(message: ASGISendEvent) -> None:
+        response.append(message)
+
+    await app(exchange.scope, receive, send)
+    return response
+
+
 class ControlPlane:
-    def __init__(self, node: Node, builder: Builder, api_key: str) -> None:
-        self.node, self._api_key = node, api_key.encode()
-        self.archives = Archives(node.host, self._api_key)
-        self._quart = QuartTrio("aenvd", static_folder=None)
-        self._quart.url_map.merge_slashes = False
-        self._quart.extensions.update(
-            node=node, builder=builder, archives=self.archives, comparer=Comparer(node)
+    def __init__(self, node: Node, builder: Builder, api_key: bytes) -> None:
+        self.node, self.archives = node, Archives(node.host, api_key)
+        self.app = quart_app(
+            BLUEPRINTS, node=node, builder=builder, archives=self.archives, comparer=Comparer(node)
         )
-        self._quart.register_error_handler(Exception, _report)
-        self._quart.before_request(_begin)
-        self._quart.after_request(_count)
-        for routes in BLUEPRINTS:
-            self._quart.register_blueprint(routes)
-
-    def check_key(self, exchange: Exchange) -> None:
-        scheme, _, token = exchange.headers.get("authorization", "").partition(" ")
-        key = exchange.headers.get("x-api-key") or (token if scheme.lower() == "bearer" else "")
-        if not key:
-            raise Unauthenticated("the X-API-Key header is missing; set E2B_API_KEY")
-        if not hmac.compare_digest(key.encode(), self._api_key):
-            raise Unauthenticated("the API key is wrong")
-
-    async def perform(self, exchange: Exchange, body: bytes) -> list[ASGISendEvent]:
-        """Quart never hears of the client, so one that hangs up or stalls leaves nothing half done."""
-        pending: list[ASGIReceiveEvent] = [{"type": "http.request", "body": body, "more_body": False}]
-        response: list[ASGISendEvent] = []
-
-        async def receive() -> Any:
-            return pending.pop() if pending else await trio.sleep_forever()
-
-        async def send(message: ASGISendEvent) -> None:
-            response.append(message)
-
-        await self._quart(exchange.scope, receive, send)
-        return response

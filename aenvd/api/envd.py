@@ -24,8 +24,8 @@ _CORS = {"Access-Control-Allow-Origin": "*", "Access-Control-Expose-Headers": "*
 _PREFLIGHT = {"Access-Control-Allow-Methods": "*", "Access-Control-Allow-Headers": "*, Authorization"}
 
 
-def _is_signed_with(exchange: Exchange, query: dict[str, str], token: str) -> bool:
-    operation, expiry = "read" if exchange.method == "GET" else "write", query.get("signature_expiration")
+def _is_signed_with(method: str, query: dict[str, str], token: str) -> bool:
+    operation, expiry = "read" if method == "GET" else "write", query.get("signature_expiration")
     parts = [
         query.get("path", ""),
         operation,
@@ -37,21 +37,25 @@ def _is_signed_with(exchange: Exchange, query: dict[str, str], token: str) -> bo
     return hmac.compare_digest(query["signature"].encode(), expected)
 
 
+def signer(method: str, query: dict[str, str], node: Node) -> str | None:
+    records = node.registry.records()
+    return next((each.id for each in records if _is_signed_with(method, query, each.access_token)), None)
+
+
 def route_by_signature(exchange: Exchange, node: Node) -> Route | None:
     """With E2B_SANDBOX_URL set, a signed URL names no sandbox."""
     if exchange.path != "/files" or "signature" not in (query := exchange.query):
         return None
     exchange.reply_headers |= _CORS
-    for record in node.registry.records():
-        if _is_signed_with(exchange, query, record.access_token):
-            return Route(record.id, PORT, b"/files")
+    if id := signer(exchange.method, query, node):
+        return Route(id, PORT, b"/files")
     raise Unauthenticated("the signature is wrong, or its sandbox is gone")
 
 
 def _authenticate(exchange: Exchange, path: str, token: str) -> None:
     given = exchange.headers.get("x-access-token", "")
     if path == "/files" and not given and "signature" in (query := exchange.query):
-        if not _is_signed_with(exchange, query, token):
+        if not _is_signed_with(exchange.method, query, token):
             raise Unauthenticated("the signature is wrong")
         expiry = query.get("signature_expiration")
         if expiry and whole_number(expiry, "signature_expiration") < int(time.time()):

@@ -7,6 +7,8 @@ from werkzeug.exceptions import HTTPException
 
 from aenvd import errors
 from aenvd.log import log
+from aenvd.proxy.direct import Handler
+from aenvd.proxy.exchange import Exchange
 from aenvd.vm.link import GuestOsError
 
 # A subclass comes before its base. Each has an HTTP status and a Connect code.
@@ -84,3 +86,15 @@ def failure_for(error: Exception) -> Failure:
     elif status in (500, 507):
         log.error("request failed", error=str(error))
     return Failure(status, code, printable(str(error)), error.reason)
+
+
+def answering_failures(handler: Handler) -> Handler:
+    async def handle(exchange: Exchange) -> None:
+        try:
+            await handler(exchange)
+        except Exception as error:
+            failure = failure_for(error)
+            if not exchange.started:
+                await exchange.reply(failure.status, failure.as_http(), failure.headers)
+
+    return handle

@@ -11,6 +11,7 @@ from quart import Blueprint, Response, jsonify
 from quart.typing import ResponseReturnValue
 
 from aenvd import __version__, metrics
+from aenvd.api.failures import failure_for
 from aenvd.api.requests import builder, no_content, node, timestamp
 from aenvd.errors import NotFound
 from aenvd.files import MIB
@@ -51,6 +52,12 @@ def _build(build: Build) -> dict[str, object]:
     }
 
 
+def _in_cluster() -> dict[str, object]:
+    url, failure = node().neighbours.url, node().neighbours.drain_failure
+    trouble = {"drainFailure": failure_for(failure).as_http()} if failure else {}
+    return {"url": url, **trouble} if url else {}
+
+
 def _shape() -> dict[str, object]:
     host, memory = node().host, psutil.virtual_memory()
     cache = host.store.sources.cache
@@ -62,7 +69,8 @@ def _shape() -> dict[str, object]:
     return {
         "id": host.claim.node_id,
         "version": __version__,
-        "status": "draining" if node().draining else "ready",
+        "status": "draining" if node().draining or node().capacity.closed else "ready",
+        **_in_cluster(),
         "vmm": node().vmm.build,
         "machineInfo": {"cpuArchitecture": platform.machine(), "cpuModel": host_cpu()[0]},
         "sandboxCount": running[0],
@@ -95,10 +103,14 @@ async def list_all() -> Response:
     return jsonify([_shape()])
 
 
-@routes.get("/nodes/<id>")
-async def describe(id: str) -> ResponseReturnValue:
+def check_is_this_node(id: str) -> None:
     if id != node().host.claim.node_id:
         raise NotFound(f"node {shown(id)} was not found")
+
+
+@routes.get("/nodes/<id>")
+async def describe(id: str) -> ResponseReturnValue:
+    check_is_this_node(id)
     return _shape()
 
 

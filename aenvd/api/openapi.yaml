@@ -57,6 +57,18 @@ paths:
       responses:
         "200": {description: The node, content: {application/json: {schema: {$ref: "#/components/schemas/Node"}}}}
         default: *error
+    delete:
+      summary: Forget a node that is lost for good, and its sandboxes
+      parameters: [*id]
+      responses: *done
+  /nodes/{id}/drain:
+    parameters: [*id]
+    put:
+      summary: Start nothing more on a node, and move its sandboxes to the others
+      responses: {"202": {description: It has begun}, default: *error}
+    delete:
+      summary: Stop draining a node
+      responses: *done
   /pools:
     get:
       summary: What each pool holds, and aims to hold
@@ -225,6 +237,14 @@ paths:
       summary: Have the extension change them
       requestBody: {content: {application/json: {schema: {type: object}}}}
       responses: {"200": *object, default: *error}
+  /sandboxes/{id}/move:
+    post:
+      summary: Move a sandbox to another node of the cluster
+      parameters: [*id]
+      requestBody: {content: {application/json: {schema: {properties: {nodeID: *text}}}}}
+      responses:
+        "200": {description: Where it is now, content: {application/json: {schema: {required: [sandboxID, nodeID], additionalProperties: *text}}}}
+        default: *error
   /sandboxes/{id}/balloon:
     parameters: [*id]
     put:
@@ -752,12 +772,18 @@ components:
       properties: {name: *text, path: *text, target: *text, type: {enum: [file, directory, symlink, unknown]}, atime: *time, mtime: *time, ctime: *time}
       additionalProperties: *count
     Node:
-      required: [id, version, status, vmm, machineInfo, metrics, sandboxCount, sandboxPausedCount, sandboxStartingCount, createSuccesses, createFails]
+      required: [id, status]
+      if: {properties: {status: {const: unhealthy}}}
+      then: {required: [url, lastSeen]}
+      else: {required: [version, vmm, machineInfo, metrics, sandboxCount, sandboxPausedCount, sandboxStartingCount, createSuccesses, createFails]}
       properties:
         id: *text
         version: *text
         vmm: *text
-        status: {enum: [ready, draining]}
+        status: {enum: [ready, draining, unhealthy]}
+        url: *text
+        lastSeen: *time
+        drainFailure: {$ref: "#/components/schemas/Error"}
         machineInfo: *names
         metrics: {type: object}
         cache: {required: [usedBytes, limitBytes], additionalProperties: *count}

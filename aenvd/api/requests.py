@@ -72,11 +72,13 @@ def page_start(prefix: str) -> str:
     return position
 
 
+def next_token(position: str) -> str:
+    return base64.urlsafe_b64encode(position.encode()).decode().rstrip("=")
+
+
 def page(rows: Sequence[tuple[str, object]], size: int) -> Response:
     """`rows` are positions with their items. One more than `size` shows that another page follows."""
     response = jsonify([item for _, item in rows[:size]])
     if len(rows) > size:
-        response.headers["X-Next-Token"] = (
-            base64.urlsafe_b64encode(rows[size - 1][0].encode()).decode().rstrip("=")
-        )
+        response.headers["X-Next-Token"] = next_token(rows[size - 1][0])
     return response

@@ -11,9 +11,10 @@ from aenvd.api.creation import timeout_or_default
 from aenvd.api.failures import failure_for
 from aenvd.api.listing import POSITION_PREFIX, matching_records, position
 from aenvd.api.requests import body, no_content, node, page, page_size, page_start, parse_request
-from aenvd.errors import InvalidRequest
+from aenvd.errors import AenvError, InvalidRequest
 from aenvd.proxy.exchange import parse_json
 from aenvd.sandbox import branching
+from aenvd.sandbox.neighbours import Outcome
 from aenvd.sandbox.records import FOR_EVER
 from aenvd.sandbox.sandbox import Sandbox
 
@@ -84,6 +85,12 @@ async def pause(id: str) -> Response:
     return no_content()
 
 
+def outcome(child: Sandbox | AenvError | Outcome) -> Outcome:
+    if isinstance(child, Sandbox):
+        return {"sandbox": shapes.handle(child.record)}
+    return {"error": failure_for(child).as_http()} if isinstance(child, AenvError) else child
+
+
 @routes.post("/sandboxes/<id>/fork")
 async def fork(id: str) -> ResponseReturnValue:
     asked = await body(bodies.Fork)
@@ -96,12 +103,7 @@ async def fork(id: str) -> ResponseReturnValue:
         asked.checkpoint,
         asked.point,
     )
-    return [
-        {"sandbox": shapes.handle(child.record)}
-        if isinstance(child, Sandbox)
-        else {"error": failure_for(child).as_http()}
-        for child in children
-    ], 201
+    return list(map(outcome, children)), 201
 
 
 @routes.get("/sandboxes/<id>/stops")

@@ -1,4 +1,4 @@
-"""Plain HTTP/1.1 requests to sandboxes, served without Hypercorn, which takes a millisecond over each.
+"""Plain HTTP/1.1 requests on the busy paths, served without Hypercorn, which takes a millisecond over each.
 
 At the first request of any other kind, or one that is in any way unusual, Hypercorn gets the connection.
 """
@@ -18,13 +18,13 @@ import trio
 
 from aenvd.errors import InvalidRequest
 from aenvd.proxy.exchange import Exchange, Headers
-from aenvd.proxy.routing import names_sandbox
 from aenvd.sockets import Wire
 
 HEAD_LIMIT = 64 << 10
 IDLE_SECONDS = 620  # longer than clients pool a connection, so they close it first
 
 Handler = Callable[[Exchange], Awaitable[None]]
+Choice = Callable[[Exchange], bool]
 
 _UNUSUAL = ("upgrade", "expect", "transfer-encoding")
 _BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
@@ -169,7 +169,7 @@ async def _next_head(wire: Wire) -> bytes | None:
     return None
 
 
-def _exchange_for(wire: Wire, text: bytes) -> _DirectExchange | None:
+def _exchange_for(wire: Wire, text: bytes, is_direct: Choice) -> _DirectExchange | None:
     head = _Head(text)
     if not (head.complete and head.parser.get_http_version() == "1.1"):
         return None
@@ -178,10 +178,10 @@ def _exchange_for(wire: Wire, text: bytes) -> _DirectExchange | None:
     if [name for name, _ in head.headers].count(b"host") != 1:
         return None
     exchange = _DirectExchange(wire, head)
-    return exchange if names_sandbox(exchange) and exchange.headers.keys().isdisjoint(_UNUSUAL) else None
+    return exchange if is_direct(exchange) and exchange.headers.keys().isdisjoint(_UNUSUAL) else None
 
 
-async def serve_directly(handler: Handler, wire: Wire, hang_ups: HangUps) -> bool:
+async def serve_directly(handler: Handler, wire: Wire, hang_ups: HangUps, is_direct: Choice) -> bool:
     """True if the connection goes on, with a request for Hypercorn in `wire.early`."""
     exchange: _DirectExchange | None = None
     gone = False
@@ -194,7 +194,7 @@ async def serve_directly(handler: Handler, wire: Wire, hang_ups: HangUps) -> boo
 
     with hang_ups.noticing(wire.socket.fileno(), hang_up):
         while (head := await _next_head(wire)) is not None and not gone:
-            if not (exchange := _exchange_for(wire, head)):
+            if not (exchange := _exchange_for(wire, head, is_direct)):
                 return True
             wire.early = wire.early[len(head) :]
             await handler(exchange)

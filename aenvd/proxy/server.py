@@ -16,9 +16,10 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, LifespanState
 
 from aenvd.log import log
-from aenvd.proxy.direct import HEAD_LIMIT, IDLE_SECONDS, Handler, HangUps, serve_directly
+from aenvd.proxy.direct import HEAD_LIMIT, IDLE_SECONDS, Choice, Handler, HangUps, serve_directly
 from aenvd.proxy.exchange import open_exchange
 from aenvd.proxy.http2 import Http2, Outbox
+from aenvd.proxy.routing import names_sandbox
 from aenvd.proxy.streams import Stream, Tunnel
 from aenvd.proxy.tls import Certificate
 from aenvd.sockets import Wire
@@ -61,7 +62,10 @@ async def _close_when_cancelled(stream: trio.SocketStream) -> None:
 
 
 async def serve_http(
-    handler: Handler, listener: socket.socket, certificate: Certificate | None = None
+    handler: Handler,
+    listener: socket.socket,
+    certificate: Certificate | None = None,
+    is_direct: Choice = names_sandbox,
 ) -> None:
     """Until cancelled, which drops every connection."""
 
@@ -83,7 +87,7 @@ async def serve_http(
                 await through_hypercorn(
                     stream, trio.SSLStream(stream, context, server_side=True, https_compatible=True)
                 )
-            elif await serve_directly(handler, wire := Wire(stream.socket), hang_ups):
+            elif await serve_directly(handler, wire := Wire(stream.socket), hang_ups, is_direct):
                 await through_hypercorn(stream, wire)
         except Exception as error:
             log.warning("dropped a connection", error=repr(error))

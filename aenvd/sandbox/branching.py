@@ -8,8 +8,9 @@ import trio
 from attrs import evolve
 
 from aenvd import metrics
-from aenvd.errors import AenvError, Conflict
+from aenvd.errors import AenvError, AtCapacity, Conflict
 from aenvd.sandbox.lifecycle import Action
+from aenvd.sandbox.neighbours import Brood, Outcome
 from aenvd.sandbox.node import Node
 from aenvd.sandbox.points import at_point
 from aenvd.sandbox.rebooting import check_memory_can_run, disks_alone
@@ -36,6 +37,26 @@ async def _branching_point(
         yield point, point.content
 
 
+async def start_children(node: Node, brood: Brood) -> list[Sandbox | AenvError]:
+    """All at once, and each may fail alone. The caller must be keeping their start."""
+    children: list[Sandbox | AenvError] = []
+    limiter, start = trio.CapacityLimiter(_STARTS_AT_ONCE), node.lineage[brood.start]
+
+    async def start_child(origin: Snapshot) -> None:
+        async with limiter:
+            try:
+                children.append(await node.begin(random_id(), start, origin, brood.options, brood.timeout))
+            except AenvError as error:
+                children.append(error)
+
+    assert start.content
+    check_memory_can_run(start.content, node.vmm)
+    async with task_group() as starts:
+        for _ in range(brood.count):
+            starts.start_soon(start_child, evolve(start.content, defaults=brood.defaults))
+    return children
+
+
 async def fork(
     node: Node,
     parent: Sandbox,
@@ -43,29 +64,20 @@ async def fork(
     timeout: float,
     checkpoint: str | None = None,
     point: str | None = None,
-) -> list[Sandbox | AenvError]:
-    """At most one capture, and `count` restores at once. Each child may fail alone."""
-    children: list[Sandbox | AenvError] = []
-    limiter = trio.CapacityLimiter(_STARTS_AT_ONCE)
-
-    async def start_child(start: Point, origin: Snapshot) -> None:
-        async with limiter:
-            try:
-                children.append(await node.begin(random_id(), start, origin, parent.record.options, timeout))
-            except AenvError as error:
-                children.append(error)
-
+) -> list[Sandbox | AenvError | Outcome]:
+    """At most one capture, and `count` restores. Those that do not fit here go to other nodes."""
     source = (
         at_point(node, parent, point)
         if point is not None
         else _branching_point(node, parent, checkpoint, Action.BRANCH)
     )
     with metrics.operation("fork"):
-        async with source as (start, origin), task_group() as starts:
-            check_memory_can_run(origin, node.vmm)
-            for _ in range(count):
-                starts.start_soon(start_child, start, origin)
-    return children
+        async with source as (start, origin):
+            brood = Brood(start.id, origin.defaults, parent.record.options, timeout, count)
+            children = await start_children(node, brood)
+            refused = [child for child in children if isinstance(child, AtCapacity)]
+            abroad = await node.neighbours.spread(evolve(brood, count=len(refused))) if refused else []
+    return [*(child for child in children if child not in refused), *abroad, *refused[len(abroad) :]]
 
 
 async def snapshot(

@@ -37,6 +37,7 @@ class Capacity:
         self.admitted: set[str] = set()  # the IDs of those that are running or starting
         self._starting: set[str] = set()
         self._unmeasured: set[str] = set()
+        self.closed = False  # while its sandboxes move to other nodes
         self._note([])
 
     def _note(self, jails: list[Jail]) -> None:
@@ -67,6 +68,14 @@ class Capacity:
     def starting(self) -> int:
         return len(self._starting)
 
+    @property
+    def room(self) -> int:
+        """About how many more it would admit."""
+        config = self._host.config
+        spare = min(-self.memory().short_of(config.memory.refuse_below_percent), self._disk_left)
+        by_count = config.orchestrator.max_running_sandboxes - len(self.admitted)
+        return 0 if self.closed else max(min(by_count, spare // _ALLOWANCE - len(self._unmeasured)), 0)
+
     def _refuse(self, resource: str, cause: str) -> NoReturn:
         metrics.REFUSALS.labels(resource).inc()
         # Harnesses match on E2B's words.
@@ -78,6 +87,8 @@ class Capacity:
 
     def check(self) -> None:
         config, promised = self._host.config, (len(self._unmeasured) + 1) * _ALLOWANCE
+        if self.closed:
+            raise AtCapacity("this node is being drained, and starts nothing", reason="node_draining")
         if len(self.admitted) >= config.orchestrator.max_running_sandboxes:
             self._refuse("count", "that is its configured limit")
         if (room := self.memory(promised)).percent < config.memory.refuse_below_percent:

@@ -28,6 +28,19 @@ class Claim:
     cgroups: Cgroups
 
 
+def _identify(config: Config) -> str:
+    wanted = config.node_identity.node_id
+    if not config.node_id_path.exists():
+        write_atomically(config.node_id_path, (wanted or secrets.token_hex(8)).encode())
+    known = config.node_id_path.read_text().strip()
+    if wanted and wanted != known:
+        raise SetupError(
+            f"{config.home} belongs to node {known}, whose pins and moves bear that ID, so it cannot become "
+            f"{wanted}; unset node_identity.node_id and AENV_NODE_ID, or use another home"
+        )
+    return known
+
+
 def _take_number(held: ExitStack) -> int:
     _NUMBERS.mkdir(mode=0o700, exist_ok=True)
     for number in range(_NODES_PER_HOST):
@@ -70,13 +83,11 @@ def claim_host(config: Config) -> Iterator[Claim]:
             raise SetupError(
                 f"another daemon is using {config.home}; stop it, or set AENV_HOME_PATH"
             ) from None
-        identity = config.home / "node-id"
-        if not identity.exists():
-            write_atomically(identity, secrets.token_hex(8).encode())
+        node_id = _identify(config)
         number = _take_number(held)
         runtime = config.path(config.runtime_path)
         _mount_runtime(runtime)
         staging = held.enter_context(_scratch(config.home / "staging"))
         flat_cache = held.enter_context(_scratch(config.path(config.snapshot.local_cache_path) / "flat"))
         cgroups = held.enter_context(open_cgroups(f"aenvd-{number}", enabled=config.cgroup.enabled))
-        yield Claim(identity.read_text().strip(), number, runtime, staging, flat_cache, cgroups)
+        yield Claim(node_id, number, runtime, staging, flat_cache, cgroups)

@@ -1,6 +1,6 @@
 """A sandbox's changes of state, across its instances. They take turns, and each leaves a legal state."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, nullcontext
 from datetime import datetime, timedelta
 from typing import Any
@@ -21,11 +21,11 @@ from aenvd.sandbox.capacity import Capacity
 from aenvd.sandbox.guest import Guest
 from aenvd.sandbox.host import Host
 from aenvd.sandbox.journal import Journal
-from aenvd.sandbox.lifecycle import NEED_IT_RUNNING, Action, Cause, State, check
+from aenvd.sandbox.lifecycle import NEED_IT_RUNNING, SHELVING, Action, Cause, State, check
 from aenvd.sandbox.lineage import Lineage
 from aenvd.sandbox.merging import Replace, is_worth_merging, merge, must_merge
 from aenvd.sandbox.rebooting import check_memory_can_run
-from aenvd.sandbox.records import Record, Records, Stop
+from aenvd.sandbox.records import Record, Records, Statement, Stop
 from aenvd.sandbox.registry import Registry
 from aenvd.sandbox.restore import Tenant, running_instance
 from aenvd.sandbox.spares import Vacant
@@ -111,6 +111,13 @@ class Life:
         assert self._supervisor
         return self._supervisor
 
+    def check_not_moving(self) -> None:
+        if handoff := self.record.handoff:
+            raise Unavailable(
+                f"sandbox {self.id} is moving to node {handoff.node}, and waits for that node's answer",
+                reason="sandbox_moving",
+            )
+
     @asynccontextmanager
     async def _turn(self, action: Action | None = None) -> AsyncIterator[None]:
         """A user's call names its action."""
@@ -122,6 +129,8 @@ class Life:
                     failure = self._supervisor.failure
                     await self._end_instance()
                     await self._salvage(*(failure or (Cause.VMM_CRASH, "")))
+                if action:
+                    self.check_not_moving()
                 if self.record.shelved_until and action in NEED_IT_RUNNING:
                     await self._unshelve()
                 if action and not (self.record.shelved_until and action is Action.PAUSE):
@@ -137,10 +146,17 @@ class Life:
         finally:
             self._traffic_waits = False
 
-    async def _save(self, record: Record, stop: Stop | None = None, *, durable: bool = False) -> None:
+    async def _save(
+        self,
+        record: Record,
+        stop: Stop | None = None,
+        *,
+        durable: bool = False,
+        also: Sequence[Statement] = (),
+    ) -> None:
         record = evolve(record, last_stop=stop) if stop else record
         with metrics.phase("record"):
-            await self._lineage.save(record, stop)
+            await self._lineage.save(record, stop, also)
             self._adopt(record)
             if stop:
                 metrics.STOPS.labels(stop.cause).inc()
@@ -275,6 +291,7 @@ class Life:
         return max(((self.record.shelved_until or now()) - now()).total_seconds(), 0)
 
     async def _wake(self, timeout: float) -> None:
+        self.check_not_moving()
         check_memory_can_run(self.record.snapshot, self._around.vmm)
         with metrics.operation("resume"):
             await self._run(self.record.snapshot, timeout)
@@ -303,7 +320,7 @@ class Life:
         options, retention = record.options, record.options.retention
         if retention is None and cause is Cause.EXPIRED and options.on_expiry == "default":
             retention = self._host.config.orchestrator.expired_retention_secs
-        shelved_until = record.end_at if cause is Cause.MEMORY_PRESSURE else None
+        shelved_until = record.end_at if cause in SHELVING else None
         delete_at = None if shelved_until else deletion_time(now(), retention)
         return evolve(
             record, state=State.PAUSED, end_at=now(), delete_at=delete_at, shelved_until=shelved_until
@@ -337,10 +354,13 @@ class Life:
         await in_thread(self._around.records.flush)
 
     async def _delete(self, cause: Cause, detail: str = "") -> None:
+        await self._forget(Stop(cause, State.GONE, detail))
+
+    async def _forget(self, stop: Stop | None, also: Sequence[Statement] = ()) -> None:
         gone = evolve(self.record, state=State.GONE)
         self._lineage.end(self.id)
         try:
-            await self._save(gone, Stop(cause, State.GONE, detail), durable=True)
+            await self._save(gone, stop, durable=True, also=also)
         except StorageError as error:
             # Killing is how a full disk is emptied. At the next start the record is found to have no files.
             log.error("could not record a stop", sandbox=self.id, error=str(error))

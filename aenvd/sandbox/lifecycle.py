@@ -20,6 +20,7 @@ class Action(StrEnum):
     BRANCH = auto()  # a fork, a checkpoint, a rollback or a diff
     ADJUST = auto()  # its timeout or its balloon
     CONFIGURE = auto()  # what also holds while it is paused
+    MOVE = auto()
 
 
 class Cause(StrEnum):
@@ -29,6 +30,7 @@ class Cause(StrEnum):
     RETENTION = auto()
     SHUTDOWN = auto()
     MEMORY_PRESSURE = auto()
+    MOVED = auto()
     GUEST_PANIC = auto()
     GUEST_SHUTDOWN = auto()
     HOST_OOM = auto()
@@ -38,7 +40,9 @@ class Cause(StrEnum):
     POWER_LOSS = auto()
 
 
-# These first resume a sandbox that the node paused for lack of memory.
+# After a pause for one of these, any use resumes the sandbox.
+SHELVING = (Cause.MEMORY_PRESSURE, Cause.MOVED)
+# These first resume a sandbox that is shelved.
 NEED_IT_RUNNING = (Action.CAPTURE, Action.ADJUST)
 
 # Whatever is not here is allowed.

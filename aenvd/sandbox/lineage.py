@@ -1,14 +1,15 @@
 """The trees of templates, checkpoints, snapshots and forks from which this node's sandboxes descend."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import takewhile
 
 import trio
 from attrs import evolve
 
 from aenvd.errors import NotFound
-from aenvd.sandbox.records import Point, Record, Records, Stop
+from aenvd.sandbox.records import Point, Record, Records, Statement, Stop
 from aenvd.snap.manifest import Snapshot
 from aenvd.snap.store import Holder, Store
 from aenvd.strict import shown
@@ -37,7 +38,7 @@ class Lineage:
     def __getitem__(self, id: str) -> Point:
         return self._points[id]
 
-    def __contains__(self, id: str) -> bool:
+    def __contains__(self, id: str | None) -> bool:
         return id in self._points
 
     def _put(self, point: Point) -> None:
@@ -92,12 +93,14 @@ class Lineage:
             self._remove(point)
             id = point.parent
 
-    async def save(self, record: Record | None = None, stop: Stop | None = None) -> None:
+    async def save(
+        self, record: Record | None = None, stop: Stop | None = None, also: Sequence[Statement] = ()
+    ) -> None:
         """With a sandbox's record, in one transaction."""
         async with self._saving:
             points, self._unsaved = self._unsaved, {}
             try:
-                await in_thread(self._records.save, record, stop, points)
+                await in_thread(self._records.save, record, stop, points, also)
             except BaseException:
                 self._unsaved = points | self._unsaved
                 raise
@@ -207,11 +210,19 @@ class Lineage:
         self._clean_disks[id] = disks
         self._holders[id].add(disks.blobs())
 
-    def tree(self, sandbox: str) -> Iterator[Point]:
-        """Each point after its parent: the sandbox's ancestors, and then the rest from the nearest on."""
-        line = [self._leaf(sandbox)]
+    def _line(self, id: str) -> list[Point]:
+        """From the point up to its root."""
+        line = [self[id]]
         while line[-1].parent:
             line.append(self[line[-1].parent])
+        return line
+
+    def tree(self, sandbox: str) -> Iterator[Point]:
+        """Each point after its parent: the sandbox's ancestors, and then the rest from the nearest on."""
+        return self.tree_around(self._leaf(sandbox).id)
+
+    def tree_around(self, id: str) -> Iterator[Point]:
+        line = self._line(id)
         yield from reversed(line)
         seen = {point.id for point in line}
         for ancestor in line:
@@ -219,3 +230,33 @@ class Lineage:
             while waiting:
                 yield (point := waiting.popleft())
                 waiting += self.children(point.id)
+
+    def cutting(self, wanted: Sequence[str]) -> list[Point]:
+        """These points for another node, each after its ancestors, which go without their content."""
+        points: dict[str, Point] = {}
+        for id in wanted:
+            for point in reversed(list(takewhile(lambda each: each.id not in points, self._line(id)))):
+                points[point.id] = evolve(point, content=None)
+            points[id] = self[id]
+        return list(points.values())
+
+    @contextmanager
+    def grafting(self, cutting: Sequence[Point], arriving: str | None = None) -> Iterator[None]:
+        """What nothing needs by the end of the block goes again. The caller holds the contents' blobs."""
+        brought = {point.id for point in cutting}
+        for id in self._made_by.get(arriving, {}).keys() - brought if arriving else ():
+            self._put(evolve(self[id], deleted=self[id].kind == "checkpoint"))
+        for point in cutting:
+            if (known := self._points.get(point.id)) is None:
+                # If its maker is here and does not have it, it has been deleted.
+                stale = point.kind == "checkpoint" and point.sandbox != arriving and point.sandbox in self
+                self._put(evolve(point, deleted=point.deleted or stale))
+            else:
+                latest = point if arriving and point.sandbox == arriving else known
+                self._put(evolve(latest, content=known.content or point.content))
+        try:
+            yield
+        finally:
+            for point in reversed(cutting):
+                if point.id not in self._children:
+                    self._tidy(point.id)

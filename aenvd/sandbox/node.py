@@ -2,7 +2,7 @@
 
 import secrets
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, closing, nullcontext
 from weakref import WeakValueDictionary
 
@@ -15,9 +15,11 @@ from aenvd.log import log
 from aenvd.sandbox.capacity import Capacity
 from aenvd.sandbox.host import Host
 from aenvd.sandbox.life import Surroundings
+from aenvd.sandbox.lifecycle import State
 from aenvd.sandbox.lineage import Lineage
+from aenvd.sandbox.neighbours import Neighbours
 from aenvd.sandbox.rebooting import disks_alone
-from aenvd.sandbox.records import Options, Point, Record, Records, Stop
+from aenvd.sandbox.records import Options, Point, Record, Records, Statement, Stop
 from aenvd.sandbox.registry import Registry
 from aenvd.sandbox.sandbox import Sandbox
 from aenvd.sandbox.spares import Model, Vacant, spare_sandboxes
@@ -68,7 +70,8 @@ class Node:
         self, host: Host, vmm: Vmm, records: Records, supervisors: trio.Nursery, chores: trio.Nursery
     ) -> None:
         self.host, self.vmm = host, vmm
-        self._records, self._chores = records, chores
+        self.records, self._chores = records, chores
+        self.neighbours = Neighbours()
         self.registry: Registry[Sandbox] = Registry()
         self.capacity, self.lineage = Capacity(host), Lineage(host.store, records)
         self._spares = spare_sandboxes(host, vmm, supervisors)
@@ -101,14 +104,14 @@ class Node:
     async def get(self, sandbox_id: str) -> Sandbox:
         if sandbox := self.find(sandbox_id):
             return sandbox
-        stops = await in_thread(self._records.stops, sandbox_id, 1)
+        stops = await in_thread(self.records.stops, sandbox_id, 1)
         raise NotFound(
             f"sandbox {shown(sandbox_id)} was not found" + (f" (cause: {stops[0].cause})" if stops else "")
         )
 
     async def stops(self, sandbox_id: str) -> list[Stop]:
         """Those of the last day, newest first. A sandbox that still exists always has its latest."""
-        if stops := await in_thread(self._records.stops, sandbox_id):
+        if stops := await in_thread(self.records.stops, sandbox_id):
             return stops
         latest = (await self.get(sandbox_id)).record.last_stop
         return [latest] if latest else []
@@ -134,7 +137,14 @@ class Node:
                 self._count_create("failed")
             raise
         self._count_create("started")
+        await self.neighbours.catch_up()
         log.info("sandbox started", sandbox=sandbox.id, template=options.template_name or options.template_id)
+        return sandbox
+
+    async def take_in(self, record: Record, cutting: Sequence[Point], also: Sequence[Statement]) -> Sandbox:
+        """A paused sandbox from another node. The caller must hold all of its blobs."""
+        sandbox = Sandbox(self._around, evolve(record, state=State.GONE))
+        await sandbox.arrive(record, cutting, also)
         return sandbox
 
     def _count_create(self, outcome: str) -> None:
@@ -149,9 +159,9 @@ class Node:
     ) -> Sandbox:
         """`create` makes sandbox `id`, unless a request of the last day with this key has made one."""
         async with self._requests.setdefault(key, trio.Lock()):
-            if earlier := await in_thread(self._records.request, key):
+            if earlier := await in_thread(self.records.request, key):
                 sandbox = self.find(earlier[1])
-                stops = await in_thread(self._records.stops, earlier[1], 1)
+                stops = await in_thread(self.records.stops, earlier[1], 1)
                 existed = bool(sandbox or stops)
                 if existed and earlier[0] != content:
                     raise Conflict(
@@ -165,7 +175,7 @@ class Node:
                         f"this idempotency key made sandbox {earlier[1]}, which is gone",
                         reason="idempotency_sandbox_gone",
                     )
-            await in_thread(self._records.save_request, key, content, id)
+            await in_thread(self.records.save_request, key, content, id)
             return await create()
 
     async def create(self, reference: str, wish: Wish, *, reboot: bool = False) -> Sandbox:
@@ -230,7 +240,7 @@ class Node:
         return None if only_a_tag else template
 
     async def _recover(self) -> None:
-        sandboxes = [Sandbox(self._around, record) for record in await in_thread(self._records.load)]
+        sandboxes = [Sandbox(self._around, record) for record in await in_thread(self.records.load)]
         await self.lineage.load({sandbox.id for sandbox in sandboxes})
         for sandbox in sandboxes:
             await sandbox.recover()
@@ -241,7 +251,7 @@ class Node:
             await sandbox.attend_when_due()
 
     async def _forget_old_records(self) -> None:
-        await in_thread(self._records.forget_old)
+        await in_thread(self.records.forget_old)
 
     def begin_draining(self) -> None:
         """Start nothing more, and end the work that could take long."""

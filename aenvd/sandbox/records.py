@@ -3,7 +3,7 @@
 import secrets
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -25,6 +25,7 @@ FOR_EVER = 0
 
 # "default" pauses too, but such a pause is not kept for ever.
 OnExpiry = Literal["pause", "kill", "default"]
+Statement = tuple[str, tuple[object, ...]]  # SQL and its parameters
 
 _SCHEMA = """
 PRAGMA journal_mode = WAL;
@@ -37,6 +38,9 @@ CREATE INDEX IF NOT EXISTS stops_by_time ON stops (at);
 CREATE TABLE IF NOT EXISTS requests (
     key TEXT PRIMARY KEY, content TEXT NOT NULL, sandbox TEXT NOT NULL, at REAL NOT NULL
 );
+CREATE INDEX IF NOT EXISTS requests_by_sandbox ON requests (sandbox);
+CREATE TABLE IF NOT EXISTS answers (handoff TEXT PRIMARY KEY, refusal TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS departures (sandbox TEXT PRIMARY KEY, at REAL NOT NULL, record BLOB NOT NULL);
 """
 
 
@@ -74,6 +78,15 @@ class Options:
 
 
 @frozen
+class Handoff:
+    """An offer of a sandbox to another node. Only that node's durable answer ends it."""
+
+    node: str
+    url: str
+    id: str = Factory(random_id)
+
+
+@frozen
 class Record:
     id: str
     access_token: str
@@ -90,13 +103,16 @@ class Record:
     delete_at: datetime | None = None
     last_stop: Stop | None = None
     traffic_token: str = Factory(lambda: secrets.token_hex(32))
-    # The node paused it for lack of memory. Any use resumes it, until this end of its lifetime.
+    # The node paused it, for lack of memory or for a move. Any use resumes it, until this end of its life.
     shelved_until: datetime | None = None
+    moves: int = 0  # of two nodes that claim it, the one with more has it
+    handoff: Handoff | None = None
 
     @property
     def due_at(self) -> datetime | None:
         """When something must next be done with a paused sandbox."""
-        return (self.shelved_until or self.delete_at) if self.state is State.PAUSED else None
+        is_idle = self.state is State.PAUSED and not self.handoff
+        return (self.shelved_until or self.delete_at) if is_idle else None
 
 
 @frozen
@@ -142,16 +158,24 @@ class Records:
             yield self._database
 
     def load(self) -> list[Record]:
-        with self._transaction() as database:
-            rows = database.execute("SELECT id, record FROM sandboxes").fetchall()
+        rows = self.query("SELECT id, record FROM sandboxes")
         return [formats.decode(Record, stored, f"the record of sandbox {id}") for id, stored in rows]
 
     def load_points(self) -> list[Point]:
-        with self._transaction() as database:
-            rows = database.execute("SELECT id, record FROM points").fetchall()
+        rows = self.query("SELECT id, record FROM points")
         return [formats.decode(Point, stored, f"the record of point {id}") for id, stored in rows]
 
-    def save(self, record: Record | None, stop: Stop | None, points: Mapping[str, Point | None]) -> None:
+    def query(self, sql: str, *parameters: object) -> list[Any]:
+        with self._transaction() as database:
+            return database.execute(sql, parameters).fetchall()
+
+    def save(
+        self,
+        record: Record | None,
+        stop: Stop | None,
+        points: Mapping[str, Point | None],
+        also: Iterable[Statement] = (),
+    ) -> None:
         """All or nothing. A point that is None is deleted."""
         rows: list[tuple[str, str, Record | Point | None]] = [("points", *each) for each in points.items()]
         if record:
@@ -165,6 +189,8 @@ class Records:
             if record and stop:
                 row = (record.id, stop.at.timestamp(), formats.encode(stop))
                 database.execute("INSERT INTO stops VALUES (?, ?, ?)", row)
+            for statement in also:
+                database.execute(*statement)
 
     def flush(self) -> None:
         # Outside the lock, so that nobody else waits for the disk. SQLite flushes its own checkpoints.
@@ -173,16 +199,15 @@ class Records:
 
     def stops(self, sandbox_id: str, limit: int = 1000) -> list[Stop]:
         """Newest first."""
-        with self._transaction() as database:
-            query = "SELECT record FROM stops WHERE sandbox = ? ORDER BY at DESC LIMIT ?"
-            rows = database.execute(query, (sandbox_id, limit)).fetchall()
+        rows = self.query(
+            "SELECT record FROM stops WHERE sandbox = ? ORDER BY at DESC LIMIT ?", sandbox_id, limit
+        )
         return [formats.decode(Stop, stored, "a record of a stop") for (stored,) in rows]
 
     def request(self, key: str) -> tuple[str, str] | None:
         """The content and the sandbox that an idempotency key was last given."""
-        with self._transaction() as database:
-            row = database.execute("SELECT content, sandbox FROM requests WHERE key = ?", (key,)).fetchone()
-        return (row[0], row[1]) if row else None
+        rows = self.query("SELECT content, sandbox FROM requests WHERE key = ?", key)
+        return rows[0] if rows else None
 
     def save_request(self, key: str, content: str, sandbox_id: str) -> None:
         with self._transaction() as database:
@@ -192,7 +217,7 @@ class Records:
 
     def forget_old(self) -> None:
         with self._transaction() as database:
-            for table in ("stops", "requests"):
+            for table in ("stops", "requests", "departures"):
                 database.execute(f"DELETE FROM {table} WHERE at < ?", ((now() - STOPS_KEPT).timestamp(),))
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import datetime
 from typing import Generic, TypeVar
 
@@ -20,6 +20,7 @@ class Registry(Generic[Member]):
         self._members: dict[str, tuple[Member, Record]] = {}
         self._by_start = {State.RUNNING: SortedList(), State.PAUSED: SortedList()}
         self._by_due = SortedList()
+        self.on_coming_or_going: Callable[[Record], None] = lambda _: None
         self.vcpus: Counter[State] = Counter()
         self.memory_mib: Counter[State] = Counter()
 
@@ -43,6 +44,8 @@ class Registry(Generic[Member]):
             self._tally(record, 1)
             for order, position in self._places(record):
                 order.add(position)
+        if bool(known) != (record.id in self._members):
+            self.on_coming_or_going(record)
 
     def find(self, id: str) -> Member | None:
         return known[0] if (known := self._members.get(id)) else None

@@ -10,8 +10,9 @@ from aenvd.errors import (
     InvalidRequest,
 )
 from aenvd.sandbox.hooks import Params
-from aenvd.sandbox.life import Life, deletion_time
+from aenvd.sandbox.life import deletion_time
 from aenvd.sandbox.lifecycle import Action, Cause, State
+from aenvd.sandbox.moving import Movable
 from aenvd.sandbox.rebooting import check_memory_can_run, disks_alone
 from aenvd.sandbox.records import Options, Point, Stop
 from aenvd.sandbox.spares import Vacant
@@ -23,7 +24,7 @@ from aenvd.vm.policy import Policy
 _LEAST_GUEST_MIB = 64
 
 
-class Sandbox(Life):
+class Sandbox(Movable):
     async def start(self, timeout: float, vacant: Vacant | None = None) -> None:
         """Bring a new sandbox into being."""
         async with self._turn():

@@ -83,7 +83,7 @@ class ChunkCache:
         with self._turn_for([key]):
             data = self.find(key)
             if data is None:
-                self._add(key, data := fetch())
+                self.put(key, data := fetch())
             return data
 
     def fill(self, keys: Sequence[str], fetch: Callable[[int, int], Sequence[bytes]]) -> None:
@@ -92,7 +92,7 @@ class ChunkCache:
             if missing := [at for at, key in enumerate(keys) if not self.has(key)]:
                 for at, data in enumerate(fetch(missing[0], missing[-1] + 1), missing[0]):
                     if at in missing:
-                        self._add(keys[at], data)
+                        self.put(keys[at], data)
 
     @contextmanager
     def _turn_for(self, keys: Sequence[str]) -> Iterator[None]:
@@ -116,7 +116,7 @@ class ChunkCache:
             write_at(fd, _LEDGER.pack(used + added * fits, reserved), 0)
             yield fits
 
-    def _add(self, key: str, data: bytes) -> None:
+    def put(self, key: str, data: bytes) -> None:
         path, content = self._path(key), _checksum(key, data) + data
         try:
             with self._making_room(_on_disk(len(content))) as fits:

@@ -24,6 +24,10 @@ _demanded = ThreadPoolExecutor(64, "fetch")
 _foreseen = ThreadPoolExecutor(16, "prefetch")
 
 
+def chunk_key(content: str, chunk: int) -> str:
+    return f"{content} {chunk}"
+
+
 class Reader:
     """Whoever reads some remote files: how long it waits for them, and which chunks it has touched."""
 
@@ -84,7 +88,7 @@ class RemoteFile:
         self._last_chunk = self._streak = self._foreseen_to = 0
 
     def _chunk_key(self, chunk: int) -> str:
-        return f"{self._key} {chunk}"
+        return chunk_key(self._key, chunk)
 
     def _download(self, first: int, end: int) -> list[bytes]:
         start = first * CHUNK_SIZE

@@ -1,9 +1,10 @@
 """Opens a blob wherever it is: on this host, in the repository's bucket, or in a registry."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cached_property, partial
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,11 +18,12 @@ from aenvd.snap.cache import ChunkCache
 from aenvd.snap.layer import File, LocalFile
 from aenvd.snap.manifest import Blob
 from aenvd.snap.objects import DirectoryStore, ObjectStore
-from aenvd.snap.remote import Reader, RemoteFile
+from aenvd.snap.remote import Reader, RemoteFile, chunk_key
 from aenvd.snap.zfile import unwrap
 
 if TYPE_CHECKING:
     from aenvd.snap.distribution import Registries
+    from aenvd.snap.peers import Peers
 
 # For a read that no guest waits on, such as opening a stack.
 BRIEF_PATIENCE = 20
@@ -60,6 +62,15 @@ class Sources:
 
         return Registries(self._config)
 
+    @cached_property
+    def _peers(self) -> "Peers | None":
+        config = self._config
+        if not (config.p2p.enabled and config.cluster.schedulers) or self.objects.local_path(""):
+            return None
+        from aenvd.snap.peers import Peers  # likewise
+
+        return Peers(config)
+
     def _chunk_hashes(self, blob: Blob) -> bytes:
         def fetch() -> bytes:
             stored = self.objects.get(blob_key(blob.name, CHUNKS))
@@ -72,22 +83,42 @@ class Sources:
         key = f"{blob.name} hashes"
         return self.cache.find(key) or self.cache.get(key, fetch)
 
-    def _from_repository(self, blob: Blob) -> Callable[[int, int], bytes]:
-        def fetch(start: int, length: int) -> bytes:
-            expected, data = self._chunk_hashes(blob), self.objects.read(blob_key(blob.name), start, length)
-            for at in range(start, start + len(data), CHUNK_SIZE):
-                actual = hashlib.sha256(memoryview(data)[at - start : at - start + CHUNK_SIZE]).digest()
-                if not expected.startswith(actual, at // CHUNK_SIZE * _HASH_SIZE):
-                    raise StorageError(f"layer {blob.name} is corrupt in the repository at byte {at}")
-            return data
+    def _first_corruption(self, blob: Blob, start: int, data: bytes) -> int | None:
+        expected = self._chunk_hashes(blob)
+        for at in range(start, start + len(data), CHUNK_SIZE):
+            actual = hashlib.sha256(memoryview(data)[at - start : at - start + CHUNK_SIZE]).digest()
+            if not expected.startswith(actual, at // CHUNK_SIZE * _HASH_SIZE):
+                return at
+        return None
 
-        return fetch
+    def _fetch(self, blob: Blob, start: int, length: int) -> bytes:
+        def is_right(data: bytes) -> bool:
+            return len(data) == length and self._first_corruption(blob, start, data) is None
+
+        if self._peers and (data := self._peers.read(blob.name, start, length, is_right)):
+            return data
+        self._chunk_hashes(blob)
+        data = self.objects.read(blob_key(blob.name), start, length)
+        if (at := self._first_corruption(blob, start, data)) is not None:
+            raise StorageError(f"layer {blob.name} is corrupt in the repository at byte {at}")
+        return data
+
+    def keep_for_peers(self, blob: Blob, path: Path) -> None:
+        """Cache a blob that this node has just uploaded, since no other has it yet."""
+        if self._peers and blob.size <= self.cache.limit // 4:
+            with suppress(OSError), path.open("rb") as file:
+                for number, chunk in enumerate(iter(partial(file.read, CHUNK_SIZE), b"")):
+                    self.cache.put(chunk_key(blob.name, number), chunk)
+
+    def read_cached(self, name: str, start: int, length: int) -> bytes | None:
+        """From a chunk's start, and only if all of it is here."""
+        numbers = range(start // CHUNK_SIZE, -(-(start + length) // CHUNK_SIZE))
+        chunks = takewhile(bool, (self.cache.find(chunk_key(name, each)) or b"" for each in numbers))
+        return data[:length] if len(data := b"".join(chunks)) >= length else None
 
     def remote(self, blob: Blob, reader: Reader) -> RemoteFile:
         if blob.registry is None:
-            return RemoteFile(
-                blob.name, blob.size, blob.name, self._from_repository(blob), self.cache, reader
-            )
+            return RemoteFile(blob.name, blob.size, blob.name, partial(self._fetch, blob), self.cache, reader)
         name, _, digest = blob.registry.partition("@")
 
         def fetch(start: int, length: int) -> bytes:

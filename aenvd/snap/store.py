@@ -1,5 +1,6 @@
 """The blobs that this node depends on. Whatever nobody holds is deleted, or unpinned."""
 
+import os
 import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
@@ -10,7 +11,7 @@ from weakref import WeakValueDictionary
 import trio
 
 from aenvd.errors import StorageError
-from aenvd.files import flush, storage_errors
+from aenvd.files import flush, opened, storage_errors
 from aenvd.log import log
 from aenvd.snap.blobs import Blobs, Hashed, blob_key, hash_file
 from aenvd.snap.catalog import Catalog, Derived
@@ -71,6 +72,7 @@ class Store:
         self.sources, self.uploads = sources, Uploads(objects)
         self.holds: Counter[str] = Counter()
         self.catalog = Catalog(objects)
+        self.on_use: Callable[[Iterable[str]], None] = lambda _: None  # told of the repository's blobs
         self._folder = folder
         self._objects = objects
         self._blobs = Blobs(objects, node)
@@ -94,6 +96,13 @@ class Store:
     def add_copy(self, blob: Blob, path: Path) -> None:
         """`path` has the same bytes, and saves fetching them."""
         self._copies[blob.name] = path
+
+    def read_at_hand(self, name: str, start: int, length: int) -> bytes | None:
+        """From a chunk's start, if all of it is in the kit or the cache. It blocks."""
+        if path := self._copies.get(name):
+            with storage_errors(f"read {name}"), opened(path) as fd:
+                return data if len(data := os.pread(fd, length, start)) == length else None
+        return self.sources.read_cached(name, start, length)
 
     def locate(self, blob: Blob) -> Location:
         if blob.is_local:
@@ -128,6 +137,7 @@ class Store:
         for name in names:
             if name in self._unpinning:
                 await self._unpinning[name].wait()
+        self.on_use(names)
         if unsure := names - self._present:
             self._present |= await in_thread(self._blobs.pin, unsure)
             self._present |= {blob.name for blob in blobs if blob.registry}
@@ -138,6 +148,7 @@ class Store:
         if not await self.pin([hashed.blob], holder):
             await in_thread(self._blobs.upload, path, hashed)
             self._present.add(hashed.blob.name)
+            await in_thread(self.sources.keep_for_peers, hashed.blob, path)
         return hashed.blob
 
     async def publish(self, snapshot: Snapshot, holder: Holder) -> Snapshot:

@@ -9,17 +9,6 @@ from aenvd.files import locked
 from tests.support.daemon import PATIENCE, Daemon
 
 
-def _dispose(daemon):
-    try:
-        if daemon.running:
-            daemon.stop()
-    finally:
-        if daemon.running:
-            daemon.process.kill()
-        print(daemon.log_path.read_text()[-6000:])
-        shutil.rmtree(daemon.home)
-
-
 def check_for_leaks(daemon, *, keep_snapshots=False):
     if daemon.running:
         daemon.remove_everything(keep_snapshots=keep_snapshots)
@@ -37,7 +26,7 @@ def own_daemon(shared_daemon, tmp_path_factory, settings=None, environment=None)
         yield daemon.start()
         check_for_leaks(daemon)
     finally:
-        _dispose(daemon)
+        daemon.dispose()
 
 
 @pytest.fixture(scope="session")
@@ -46,7 +35,7 @@ def shared_daemon(tmp_path_factory):
     try:
         yield daemon.start()
     finally:
-        _dispose(daemon)
+        daemon.dispose()
 
 
 @pytest.fixture

@@ -117,5 +117,11 @@ def test_every_route_answers_as_described(new_daemon, registry):
     call(f"DELETE /volumes/{volume['volumeID']}")
     for path in (f"{box}/checkpoints/{point}", "/pools", "/templates/made"):
         call(f"DELETE {path}")
-    # This one needs an extension. The test of the hooks calls it.
-    assert operations() - seen == {("patch", "/sandboxes/{id}/custom-extension-params")}
+    # These need an extension or a cluster. The tests of those call them.
+    assert operations() - seen == {
+        ("patch", "/sandboxes/{id}/custom-extension-params"),
+        ("post", "/sandboxes/{id}/move"),
+        ("put", "/nodes/{id}/drain"),
+        ("delete", "/nodes/{id}/drain"),
+        ("delete", "/nodes/{id}"),
+    }

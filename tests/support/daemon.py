@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -53,27 +54,19 @@ def free_port():
         return listener.getsockname()[1]
 
 
-class Daemon:
-    def __init__(self, home, settings=None, environment=None):
+class Server:
+    """A process of any role."""
+
+    def __init__(self, home, settings, environment=None, host="127.0.0.1"):
         """`settings` are the configuration's dotted keys."""
-        self.home, self.port = home, free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
-        self.settings = {
-            "vmm": VMM,
-            "block.device": DISKS,
-            "firecracker.binary_path": str(FIRECRACKER / "firecracker"),
-            "envd.init_timeout_secs": PATIENCE,
-            "log.format": "json",
-            "image.registry.docker_config": "$AENV_HOME/docker",
-            **(_FOR_THE_LAB if IN_LAB else {}),
-            **(settings or {}),
-        }
+        self.home, self.port, self.settings = home, free_port(), settings
+        self.url, self.command = f"http://{host}:{self.port}", [*AENVD, "serve"]
         self.environment = {
             **os.environ,
             "AENV_HOME_PATH": str(home),
             "AENV_DEPS_PATH": str(DEPS),
             "AENV_API_KEY": KEY,
-            "API_ADDR": f"127.0.0.1:{self.port}",
+            "API_ADDR": f"{host}:{self.port}",
             **(environment or {}),
         }
         self.api = httpx.Client(base_url=self.url, headers={"X-API-Key": KEY}, timeout=PATIENCE)
@@ -82,38 +75,24 @@ class Daemon:
 
             self.api.event_hooks["response"].append(check_reply)
         self.log_path = home / "daemon.log"
-        self.process = self._idle = None
+        self.process = None
         self._log_seen = 0
-
-    @property
-    def ports(self):
-        return [self.port, int(self.settings.get("tls.addr", ":0").rpartition(":")[2])]
-
-    @property
-    def repository(self):
-        return self.home / "snapshot-store"
-
-    @property
-    def layers(self):
-        return self.home / "persisted-sandboxes/layers"
-
-    @property
-    def records(self):
-        return self.home / "persisted-sandboxes/sandboxes.db"
 
     @property
     def running(self):
         return self.process is not None and self.process.poll() is None
 
-    def start(self):
+    def launch(self):
         (self.home / "config").mkdir(parents=True, exist_ok=True)
         lines = (f"{key} = {json.dumps(value)}\n" for key, value in self.settings.items())
         (self.home / "config/config.toml").write_text("".join(lines))
         with self.log_path.open("ab") as log:
-            self.process = subprocess.Popen([*AENVD, "serve"], env=self.environment, stdout=log, stderr=log)
+            self.process = subprocess.Popen(self.command, env=self.environment, stdout=log, stderr=log)
+
+    def start(self):
+        if not self.running:
+            self.launch()
         eventually(self._is_ready, 3 * PATIENCE)
-        self.api.delete("/pools")
-        self._idle = self._idle or leaks.inventory(self)
         return self
 
     def _is_ready(self):
@@ -135,6 +114,17 @@ class Daemon:
         self.stop(number)
         self.start()
 
+    def dispose(self):
+        try:
+            if self.running:
+                self.stop()
+        finally:
+            if self.running:
+                self.process.kill()
+            if self.process:
+                print(self.log_path.read_text()[-6000:])
+            shutil.rmtree(self.home)
+
     def use_in_sdk(self, monkeypatch):
         for name, value in {
             "API_URL": self.url,
@@ -154,14 +144,6 @@ class Daemon:
         """Their causes, newest first."""
         return [stop["cause"] for stop in self.api.get(f"/sandboxes/{sandbox.sandbox_id}/stops").json()]
 
-    def vmm_pids(self):
-        """Those of sandboxes. The pools' are ended first."""
-        self.api.delete("/pools")
-        return [pid for pid in leaks.children(self.process.pid) if not leaks.is_worker(pid)]
-
-    def worker_pids(self):
-        return list(filter(leaks.is_worker, leaks.children(self.process.pid)))
-
     def take_errors(self):
         """The errors logged since the last call. A test that expects some must take them."""
         text = self.log_path.read_text()
@@ -180,6 +162,52 @@ class Daemon:
         for template in self.api.get("/templates").json():
             if template["names"] != ["base"]:
                 assert self.api.delete(f"/templates/{template['templateID']}").is_success
+
+
+class Daemon(Server):
+    def __init__(self, home, settings=None, environment=None, host="127.0.0.1"):
+        settings = {
+            "vmm": VMM,
+            "block.device": DISKS,
+            "firecracker.binary_path": str(FIRECRACKER / "firecracker"),
+            "envd.init_timeout_secs": PATIENCE,
+            "log.format": "json",
+            "image.registry.docker_config": "$AENV_HOME/docker",
+            **(_FOR_THE_LAB if IN_LAB else {}),
+            **(settings or {}),
+        }
+        super().__init__(home, settings, environment, host)
+        self._idle = None
+
+    @property
+    def ports(self):
+        return [self.port, int(self.settings.get("tls.addr", ":0").rpartition(":")[2])]
+
+    @property
+    def repository(self):
+        return self.home / "snapshot-store"
+
+    @property
+    def layers(self):
+        return self.home / "persisted-sandboxes/layers"
+
+    @property
+    def records(self):
+        return self.home / "persisted-sandboxes/sandboxes.db"
+
+    def start(self):
+        super().start()
+        self.api.delete("/pools")
+        self._idle = self._idle or leaks.inventory(self)
+        return self
+
+    def vmm_pids(self):
+        """Those of sandboxes. The pools' are ended first."""
+        self.api.delete("/pools")
+        return [pid for pid in leaks.children(self.process.pid) if not leaks.is_worker(pid)]
+
+    def worker_pids(self):
+        return list(filter(leaks.is_worker, leaks.children(self.process.pid)))
 
     def assert_nothing_leaked(self):
         self.api.delete("/pools")

@@ -61,7 +61,7 @@ def _held(daemon):
     yield from (f"process {'worker' if is_worker(child) else child}" for child in children(pid))
     # Clients' idle connections are no leak. The other sockets, those to guests, are in other namespaces.
     own_ports = {f"{port:04X}" for port in daemon.ports}
-    rows = (line.split() for line in Path("/proc/self/net/tcp").read_text().splitlines())
+    rows = (line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines())
     clients = {f"socket:[{row[9]}]" for row in rows if row[3] != _CLOSE_WAIT or row[1][-4:] not in own_ports}
     for each in (pid, *children(pid)):
         yield from (f"descriptor {_unnumbered(name)}" for name in _descriptors(each) if name not in clients)

@@ -1,0 +1,10 @@
+"""`/metrics` for the roles that have no control plane."""
+
+import prometheus_client
+
+from aenvd.proxy.exchange import Exchange
+
+
+async def expose_metrics(exchange: Exchange) -> None:
+    await exchange.start(200, {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST})
+    await exchange.finish(prometheus_client.generate_latest())

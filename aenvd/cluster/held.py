@@ -1,0 +1,77 @@
+"""A request that is made here, and whose reply is held in memory."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Self, cast
+
+from aenvd import errors, formats
+from aenvd.proxy.exchange import Exchange, Headers
+
+_BY_STATUS: dict[int, type[errors.AenvError]] = {
+    400: errors.InvalidRequest,
+    404: errors.NotFound,
+    409: errors.Conflict,
+    429: errors.AtCapacity,
+}
+
+
+class Held(Exchange):
+    def __init__(self, scope: Mapping[str, Any], body: bytes = b"") -> None:
+        framing = (b"content-length", b"transfer-encoding")
+        headers = [pair for pair in scope["headers"] if pair[0] not in framing]
+        length = [(b"content-length", b"%d" % len(body))] * (scope["method"] != "GET")
+        super().__init__(cast(Any, {**scope, "headers": headers + length}))
+        self.status, self.content, self.answer_headers = 0, bytearray(), cast(Headers, [])
+        self.is_answered = False
+        self._body = body
+
+    @classmethod
+    def of(cls, request: str, message: object = None, headers: Mapping[str, str] | None = None) -> Self:
+        """`request` is a method and a target."""
+        method, target = request.split(" ", 1)
+        path, _, query = target.partition("?")
+        scope = {
+            "scheme": "http",
+            "method": method,
+            "path": path,
+            "raw_path": path.encode(),
+            "query_string": query.encode(),
+            "headers": [
+                (name.encode(), value.encode())
+                for name, value in {"host": "aenvd", **(headers or {})}.items()
+            ],
+        }
+        return cls(scope, b"" if message is None else formats.to_json(message).encode())
+
+    async def receive_some(self) -> bytes:
+        piece, self._body = self._body, b""
+        return piece
+
+    @property
+    def is_read(self) -> bool:
+        return not self._body
+
+    async def _deliver(self, message: Any) -> None:
+        if message["type"] == "http.response.start":
+            self.status, self.answer_headers = message["status"], message["headers"]
+        else:
+            self.content += message["body"]
+            self.is_answered = not message["more_body"]
+
+    def answer_header(self, name: str) -> str:
+        return dict(self.answer_headers).get(name.encode(), b"").decode("latin-1")
+
+    def result(self) -> Any:
+        """The reply's JSON. An error in it is raised."""
+        try:
+            value = json.loads(self.content or b"null")
+            if self.status < 300:
+                return value
+            message, reason = value["message"], value.get("error_code")
+        except (ValueError, TypeError, KeyError):
+            message, reason = f"something other than aenvd answered, with status {self.status}", None
+        raise _BY_STATUS.get(self.status, errors.Unavailable)(message, reason=reason)
+
+    async def pass_to(self, exchange: Exchange) -> None:
+        await exchange.start_raw(self.status, self.answer_headers)
+        await exchange.finish(bytes(self.content))

@@ -1,0 +1,83 @@
+"""A sandbox's side of a move between nodes: leaving, coming back after a refusal, and arriving."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+
+from attrs import evolve
+
+from aenvd.errors import AenvError
+from aenvd.sandbox.life import Life
+from aenvd.sandbox.lifecycle import Action, Cause, State
+from aenvd.sandbox.records import Handoff, Point, Record, Statement
+from aenvd.snap.store import Holder, Store
+
+
+async def published(store: Store, points: Sequence[Point], holder: Holder) -> list[Point]:
+    """With their contents in the repository, and in `holder`."""
+    holder.add(blob for point in points if point.content for blob in point.content.blobs())
+    return [
+        evolve(each, content=each.content and await store.publish(each.content, holder)) for each in points
+    ]
+
+
+class Movable(Life):
+    def _cutting(self) -> list[Point]:
+        own = [self._lineage.start_of(self.id), *self._lineage.checkpoints(self.id)]
+        return self._lineage.cutting([*(point.id for point in own), self.id])
+
+    async def _pack(self, handoff: Handoff, holder: Holder) -> tuple[Record, list[Point]]:
+        store = self._host.store
+        if self._supervisor:
+            await self._pause(Cause.MOVED, detail=f"to node {handoff.node}")
+            await self._end_instance()
+        snapshot, cutting = await self._recovered_disks(), self._cutting()
+        record = evolve(self.record, snapshot=snapshot, writable=(), unflushed_in=None)
+        points, shared = await published(store, cutting, holder), await store.publish(snapshot, holder)
+        # If it is refused after a power loss, it must still be whole here.
+        await store.flush(
+            blob for each in (snapshot, *self._lineage.contents(self.id)) for blob in each.blobs()
+        )
+        await self._save(evolve(record, handoff=handoff), durable=True)
+        return evolve(record, snapshot=shared, moves=record.moves + 1), points
+
+    async def give(self, handoff: Handoff, offer: Callable[[Record, list[Point]], Awaitable[None]]) -> None:
+        """Once `record.handoff` is set, whatever fails, nothing runs it here until `take_back`."""
+        with self._host.store.holder() as holder:
+            await published(self._host.store, self._cutting(), holder)  # what can go before the pause
+            try:
+                async with self._turn(Action.MOVE):
+                    with self._holding_traffic():
+                        packed = await self._pack(handoff, holder)
+            except AenvError:
+                await self.carry_on()
+                raise
+            await offer(*packed)
+
+    async def depart(self, also: Sequence[Statement]) -> None:
+        async with self._turn():
+            await self._forget(None, also)
+
+    async def take_back(self) -> None:
+        async with self._turn():
+            await self._save(evolve(self.record, handoff=None), durable=True)
+        await self.carry_on()
+
+    async def arrive(self, record: Record, cutting: Sequence[Point], also: Sequence[Statement]) -> None:
+        async with self._turn():
+            with self._lineage.grafting(cutting, self.id):
+                try:
+                    await self._save(record, also=also)
+                except BaseException:
+                    self._lineage.end(self.id)
+                    self._holder.keep_only(())
+                    raise
+            self.journal.note("Sandbox arrived from another node")
+
+    async def carry_on(self) -> None:
+        """Resume it if a move paused it. If that fails, its next use tries again."""
+        async with self._turn():
+            record = self.record
+            was_running = record.shelved_until and record.last_stop and record.last_stop.cause is Cause.MOVED
+            if was_running and record.state is State.PAUSED:
+                with suppress(AenvError):
+                    await self._unshelve()

@@ -1,0 +1,47 @@
+"""What every role's process does: listen, say when it is ready, and stop on a signal."""
+
+import os
+import resource
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+
+from aenvd.config import Config
+from aenvd.doctor import listen
+from aenvd.proxy.tls import Certificate
+
+Listeners = list[tuple[socket.socket, Certificate | None]]
+
+
+def base_url(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def stop_signals() -> list[signal.Signals]:
+    # A terminal that closes sends SIGHUP, unless `nohup` has had it ignored.
+    hangup = [] if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGTERM, signal.SIGINT, *hangup]
+
+
+def notify_systemd(state: str) -> None:
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:
+            systemd.sendto(state.encode(), "\0" + address[1:] if address.startswith("@") else address)
+
+
+def allow_many_files() -> None:
+    with suppress(ValueError, OSError):
+        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+
+
+@contextmanager
+def with_tls(plain: socket.socket, config: Config) -> Iterator[Listeners]:
+    with ExitStack() as held:
+        listeners: Listeners = [(plain, None)]
+        if config.tls.addr:
+            listeners.append((held.enter_context(listen(config.tls.addr, "tls.addr")), Certificate(config)))
+        yield listeners

@@ -1,0 +1,88 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from e2b import Sandbox
+
+from tests.support.cluster import HUB, Cluster, await_ready
+from tests.support.daemon import PATIENCE
+from tests.support.relay import Relay, serving
+
+WHOLE_SUITE = "AENVD_TEST_GATEWAY" in os.environ
+ROOM = 10 if WHOLE_SUITE else 3
+
+
+class Meddler(Relay):
+    """In front of a node. It can lose offers of sandboxes or their answers, and spoil layers."""
+
+    loses = None  # "offers" or "answers"
+    spoils = False
+    lost = b""
+
+    def meddle(self, data, is_reply, connection):
+        if not is_reply and data.startswith((b"GET /", b"POST /", b"PUT /", b"DELETE /")):
+            connection["request"] = data
+        request = connection.get("request", b"")
+        if request.startswith(b"POST /cluster/handoffs/") and self.loses == (
+            "answers" if is_reply else "offers"
+        ):
+            self.lost = self.lost or request
+            raise OSError
+        if self.spoils and is_reply and request.startswith(b"GET /cluster/blobs/") and len(data) > 4096:
+            return data[:-1] + bytes([data[-1] ^ 1])
+        return data
+
+
+@pytest.fixture(scope="package")
+def running_cluster(s3, tmp_path_factory):
+    with ExitStack() as undo:
+        cluster = Cluster(lambda: tmp_path_factory.mktemp("role"), s3, undo, {"p2p.enabled": True})
+        cluster.scheduler.launch()
+        cluster.gateway = cluster.new_gateway()
+        cluster.gateway.launch()
+        cluster.meddler = undo.enter_context(serving(Meddler(0, HUB)))
+        room = {"orchestrator.max_running_sandboxes": ROOM, "pool.sandboxes.high_watermark": 0}
+        cluster.first = cluster.new_node(room).start()
+        cluster.second = cluster.new_node(
+            {**room, "cluster.advertise_url": f"http://{HUB}:{cluster.meddler.port}"}
+        )
+        cluster.meddler.target = (cluster.second.address, cluster.second.port)
+        cluster.nodes = (cluster.first, cluster.second)
+        yield cluster
+
+
+def _mend(cluster):
+    cluster.meddler.loses, cluster.meddler.spoils, cluster.meddler.lost = None, False, b""
+    cluster.to_s3.flowing.set()
+    if cluster.redis.process.poll() is not None:
+        cluster.redis.start()
+    for node in cluster.nodes:
+        node.reconnect()
+    for server in (cluster.scheduler, *cluster.nodes, cluster.gateway):
+        server.start()
+    for node in cluster.nodes:
+        assert node.api.delete(f"/nodes/{node.id}/drain").is_success
+    await_ready(cluster.gateway, *cluster.nodes)
+
+
+@pytest.fixture
+def cluster(running_cluster, monkeypatch):
+    """The SDK points at its gateway. The test fails if a node leaks anything, or any role logs an error."""
+    _mend(cluster := running_cluster)
+    cluster.gateway.use_in_sdk(monkeypatch)
+    yield cluster
+    _mend(cluster)
+    cluster.gateway.remove_everything()
+    for node in cluster.nodes:
+        node.assert_nothing_leaked()
+    assert cluster.gateway.take_errors() + cluster.scheduler.take_errors() == []
+
+
+@pytest.fixture
+def daemon(cluster):
+    return cluster.gateway
+
+
+@pytest.fixture
+def box(daemon):
+    return Sandbox.create(timeout=3600, request_timeout=PATIENCE)
