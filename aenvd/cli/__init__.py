@@ -1,0 +1,1 @@
+"""`aenv`, the command line. It speaks HTTP only, and imports nothing of the daemon."""
