@@ -3,13 +3,14 @@
 import base64
 import hashlib
 import hmac
+import signal
 import time
 
 from werkzeug import exceptions
 
-from aenvd.api import file_transfer, filesystem_service, process_service
+from aenvd.api import file_transfer, filesystem_service, process_service, tree_transfer, tunnels
 from aenvd.api.connect import serve_rpc
-from aenvd.errors import GuestError, Unauthenticated
+from aenvd.errors import GuestError, InvalidRequest, Unauthenticated
 from aenvd.proxy.exchange import Exchange, whole_number
 from aenvd.proxy.routing import Route
 from aenvd.sandbox.node import Node
@@ -83,6 +84,16 @@ async def _usage(sandbox: Sandbox) -> dict[str, object]:
     }
 
 
+async def _signal_group(exchange: Exchange, sandbox: Sandbox) -> None:
+    """As a terminal does. envd's own call reaches one process, and has no SIGINT."""
+    query = exchange.query
+    pid, name = whole_number(query.get("pid", ""), "pid"), query.get("name", "")
+    if name not in signal.Signals.__members__:
+        raise InvalidRequest(f"name must be a signal's, such as SIGINT, not {shown(name)}")
+    await sandbox.guest.processes.signal(pid, signal.Signals[name], whole_group=True)
+    await exchange.reply(204)
+
+
 async def serve(exchange: Exchange, sandbox: Sandbox, path: str) -> None:
     exchange.reply_headers |= _CORS
     if exchange.method == "OPTIONS":
@@ -107,6 +118,14 @@ async def _dispatch(exchange: Exchange, sandbox: Sandbox, path: str) -> None:
             await file_transfer.download(exchange, guest)
         case "POST", "/files":
             await file_transfer.upload(exchange, guest)
+        case "GET", "/archive":
+            await tree_transfer.download(exchange, guest)
+        case "POST", "/archive":
+            await tree_transfer.upload(exchange, guest)
+        case "GET", "/tunnel":
+            await tunnels.serve(exchange, guest)
+        case "POST", "/signal":
+            await _signal_group(exchange, sandbox)
         case "GET", "/envs":
             await exchange.reply(
                 200, {**guest.defaults.environment, **process_service.identity_variables(sandbox)}
