@@ -1,0 +1,1 @@
+"""The commands, a family to a module. `aenvd.cli.root` lists them."""

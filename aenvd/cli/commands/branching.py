@@ -1,0 +1,107 @@
+"""`aenv fork`, `aenv checkpoint` and `aenv rollback`."""
+
+from functools import partial
+
+import click
+
+from aenvd.cli import options
+from aenvd.cli.api import server
+from aenvd.cli.errors import Failure
+from aenvd.cli.names import checkpoint_id, for_each, sandbox_id
+from aenvd.cli.output import Columns, age, in_units, print_list, say
+from aenvd.cli.parsing import Command, CreatingGroup
+from aenvd.cli.progress import progress
+
+_COLUMNS: Columns = {
+    "CHECKPOINT ID": "checkpointID",
+    "NAME": "name",
+    "ADDED": lambda each: in_units(each["addedBytes"]),
+    "CREATED": lambda each: age(each["createdAt"]),
+}
+
+
+@click.command(cls=Command)
+@options.sandbox()
+@click.option("-n", "--count", type=click.IntRange(1, 100), metavar="N", default=1, help="Make this many.")
+@click.option(
+    "--checkpoint", metavar="NAME", shell_complete=options.complete_checkpoint, help="Start from this."
+)
+@options.lifetime
+def fork(sandbox: str, count: int, checkpoint: str | None, timeout: int) -> None:
+    """Copy a sandbox, with its files and running processes, and print each copy's ID."""
+    id = sandbox_id(sandbox)
+    point = None if checkpoint is None else checkpoint_id(id, checkpoint)
+    with progress(f"Forking {id}"):
+        outcomes = server().post(f"/sandboxes/{id}/fork", count=count, checkpointID=point, timeout=timeout)
+    for outcome in outcomes:
+        if "sandbox" in outcome:
+            say(outcome["sandbox"]["sandboxID"])
+    if faults := [outcome["error"]["message"] for outcome in outcomes if "error" in outcome]:
+        raise Failure(f"{len(faults)} of {count} forks did not start: {faults[0]}")
+
+
+@click.group(cls=CreatingGroup)
+def checkpoint() -> None:
+    """Mark points in a sandbox's life, to roll back to, fork from or compare with.
+
+    `aenv checkpoint ID` is short for `aenv checkpoint create ID`.
+    """
+
+
+@checkpoint.command()
+@options.sandboxes()
+@click.option("--name", help="Other commands take this in place of its ID.")
+def create(sandboxes: tuple[str, ...], name: str | None) -> None:
+    """Take a checkpoint of each sandbox, and print its ID."""
+
+    def take(id: str) -> None:
+        with progress(f"Taking a checkpoint of {id}"):
+            taken = server().post(f"/sandboxes/{id}/checkpoints", name=name)
+        say(taken["checkpointID"])
+
+    for_each(sandboxes, sandbox_id, take)
+
+
+@checkpoint.command("list")
+@options.sandbox()
+@options.listing
+def list_all(sandbox: str, output: str | None, quiet: bool) -> None:
+    """List a sandbox's checkpoints, oldest first."""
+    found = server().pages(f"/sandboxes/{sandbox_id(sandbox)}/checkpoints")
+    print_list(found, _COLUMNS, output, "checkpointID" if quiet else None)
+
+
+@checkpoint.command()
+@options.sandbox()
+@click.argument(
+    "checkpoints",
+    metavar="CHECKPOINT...",
+    nargs=-1,
+    required=True,
+    shell_complete=options.complete_checkpoint,
+)
+def delete(sandbox: str, checkpoints: tuple[str, ...]) -> None:
+    """Delete some of a sandbox's checkpoints."""
+    id = sandbox_id(sandbox)
+
+    def forget(point: str) -> None:
+        server().delete(f"/sandboxes/{id}/checkpoints/{point}")
+        say(f"Deleted checkpoint {point}")
+
+    for_each(checkpoints, partial(checkpoint_id, id), forget)
+
+
+@click.command(cls=Command)
+@options.sandbox()
+@click.argument("checkpoint", shell_complete=options.complete_checkpoint)
+@click.option("--timeout", type=options.SECONDS, metavar="SECS", help="Also set how much longer it runs.")
+def rollback(sandbox: str, checkpoint: str, timeout: int | None) -> None:
+    """Take a sandbox's memory and files back to a checkpoint, given by name or ID.
+
+    What has happened since its last checkpoint is lost. Later checkpoints stay.
+    """
+    id = sandbox_id(sandbox)
+    point = checkpoint_id(id, checkpoint)
+    with progress(f"Rolling back {id}"):
+        server().post(f"/sandboxes/{id}/rollback", checkpointID=point, timeout=timeout)
+    say(f"Rolled back {id} to {point}")

@@ -1,0 +1,166 @@
+"""`aenv start` and `aenv run`."""
+
+import secrets
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import click
+
+from aenvd.cli import options
+from aenvd.cli.api import UNHURRIED, Json, given, server
+from aenvd.cli.attachment import SHELL, Program, attach, in_background, keep_alive
+from aenvd.cli.envd import Envd
+from aenvd.cli.errors import Failure, Refused, Terminated, warn
+from aenvd.cli.names import exact_template, template_reference
+from aenvd.cli.output import say
+from aenvd.cli.parsing import Command, Launcher
+from aenvd.cli.progress import progress
+
+
+def _whole_gibibytes(context: click.Context, _: click.Parameter, mib: int | None) -> int | None:
+    if mib is not None and (mib <= 0 or mib % 1024):
+        raise click.BadParameter(f"{mib} is not a positive multiple of 1024", context)
+    return mib
+
+
+_disk_size = click.option(
+    "--disk-size-mb",
+    "--disk-mb",
+    "disk",
+    type=int,
+    metavar="MIB",
+    callback=_whole_gibibytes,
+    help="An image's disk.",
+)
+
+
+class _Order:
+    """A request for a sandbox. However often it is placed, it makes only one."""
+
+    def __init__(self, target: str, *, cold: bool, **fields: Any) -> None:
+        self._route = "/sandboxes-cold" if cold else "/v2/sandboxes"
+        self._body = given(**{"image" if cold else "templateID": target}, **fields)
+        self._key = secrets.token_hex(16)
+
+    def place(self, title: str) -> Json:
+        api = server()
+        headers = {**api.authorization, "Idempotency-Key": self._key}
+        with progress(title):
+            reply = api.request("POST", self._route, headers=headers, json=self._body, timeout=UNHURRIED)
+        handle: Json = api.decoded(reply)
+        return handle
+
+    def place_or_withdraw(self, title: str) -> Json:
+        """The server finishes a create that its client has left, so one that is interrupted is undone."""
+        try:
+            return self.place(title)
+        except (KeyboardInterrupt, Terminated):
+            with suppress(Failure):
+                _remove(self.place("Removing the sandbox; Ctrl-C leaves it to expire")["sandboxID"])
+            raise
+
+
+def _remove(id: str) -> None:
+    try:
+        server().delete(f"/sandboxes/{id}")
+    except Failure as failure:
+        if not (isinstance(failure, Refused) and failure.status == 404):
+            warn(f"sandbox {id} stays until it expires: {failure}")
+
+
+@contextmanager
+def _temporary(order: _Order, title: str) -> Iterator[Json]:
+    handle = order.place_or_withdraw(title)
+    try:
+        yield handle
+    finally:
+        _remove(handle["sandboxID"])
+
+
+@click.command(cls=Command)
+@click.argument("target", shell_complete=options.complete_template)
+@click.option("-d", "--detach", is_flag=True, help="Only print its ID.")
+@options.lifetime
+@options.environment
+@click.option("--secure", is_flag=True, help="Has no effect: every sandbox has an access token.")
+@click.option("--cold", is_flag=True, help="TARGET is an image. The sizes below need this.")
+@options.size
+@_disk_size
+def start(
+    target: str,
+    detach: bool,
+    timeout: int,
+    env: dict[str, str],
+    secure: bool,
+    cold: bool,
+    cpu: int | None,
+    memory: int | None,
+    disk: int | None,
+) -> int:
+    """Start a sandbox from a template or a snapshot, and open a shell in it. It outlives the shell.
+
+    \b
+      aenv start base
+      id=$(aenv start -d my-template --timeout 3600)
+      aenv start --cold ubuntu:24.04 --cpu 4 --memory 4096
+    """
+    sizes = given(cpuCount=cpu, memoryMB=memory, diskSizeMB=disk)
+    if sizes and not cold:
+        raise click.UsageError("--cpu, --memory and --disk-size-mb need --cold: a template has its own sizes")
+    source = target if cold else template_reference(target)
+    order = _Order(source, cold=cold, timeout=timeout, envVars=env, **sizes)
+    handle = order.place_or_withdraw(f"Starting {target}")
+    say(handle["sandboxID"] if detach else f"Started sandbox {handle['sandboxID']}")
+    return 0 if detach else attach(Envd(handle), Program(SHELL, tty=True), renews=True)
+
+
+@click.command(cls=Launcher)
+@click.argument("image", shell_complete=options.complete_template)
+@click.argument("command", nargs=-1)
+@options.process
+@click.option("--timeout", type=click.IntRange(1), metavar="SECS", help="Kill it after this long.")
+@click.option("--cold", is_flag=True, help="Use the image even if a template has its name.")
+@options.size
+@_disk_size
+@click.option("--rm", is_flag=True, hidden=True, expose_value=False)  # a habit from docker
+def run(
+    image: str,
+    command: tuple[str, ...],
+    user: str | None,
+    timeout: int | None,
+    cold: bool,
+    cpu: int | None,
+    memory: int | None,
+    disk: int | None,
+    **how: Any,
+) -> int:
+    """Run a command in a new sandbox, remove the sandbox, and exit with the command's status.
+
+    IMAGE is a template or a snapshot if one has that name, and otherwise an image. With no command, it runs
+    a shell.
+
+    \b
+      aenv run python:3.12 -- python -c 'print(6 * 7)'
+      aenv run base sh < script.sh
+    """
+    cold = cold or not exact_template(image)
+    if disk and not cold:
+        raise click.UsageError(
+            f"{image} is a template, which has its own disk; drop --disk-size-mb, or add --cold"
+        )
+    sizes = given(cpuCount=cpu, memoryMB=memory, diskSizeMB=disk)
+    # If we are killed, nothing renews it, and the server removes it.
+    order = _Order(image, cold=cold, timeout=timeout or options.USUAL_LIFETIME, autoPause=False, **sizes)
+    how["tty"] |= not command and sys.stdin.isatty()
+    with _temporary(order, f"Starting {image}") as handle:
+        envd = Envd(handle, user)
+        if not timeout:
+            in_background(lambda: keep_alive(envd, lambda: None))
+        try:
+            return attach(envd, Program(command or SHELL, **how))
+        except Failure as failure:
+            if timeout and "(cause: expired)" in str(failure):
+                raise Failure(f"the command was killed after {timeout} s; raise --timeout", 124) from None
+            raise

@@ -1,0 +1,45 @@
+"""`aenv connect` and `aenv exec`."""
+
+from typing import Any
+
+import click
+
+from aenvd.cli import options
+from aenvd.cli.api import server
+from aenvd.cli.attachment import SHELL, Program, attach
+from aenvd.cli.envd import Envd
+from aenvd.cli.names import sandbox_id
+from aenvd.cli.parsing import Command, Launcher
+from aenvd.cli.progress import progress
+
+
+@click.command(cls=Command)
+@options.sandbox()
+@options.user
+def connect(sandbox: str, user: str | None) -> int:
+    """Open a shell in a sandbox, which is resumed if it is paused.
+
+    The sandbox keeps running while the shell is in use. If the connection breaks, the same shell is taken
+    up again. To leave one that is stuck, type Enter and then ~.
+    """
+    id = sandbox_id(sandbox)
+    with progress(f"Connecting to {id}"):
+        handle = server().post(f"/sandboxes/{id}/connect", timeout=options.USUAL_LIFETIME)
+    return attach(Envd(handle, user), Program(SHELL, tty=True), renews=True)
+
+
+@click.command("exec", cls=Launcher)
+@options.sandbox("running")
+@click.argument("command", nargs=-1, required=True)
+@options.process
+def execute(sandbox: str, command: tuple[str, ...], user: str | None, **how: Any) -> int:
+    """Run a command in a sandbox, with no shell, and exit with its status.
+
+    \b
+      aenv exec ID ls -l /tmp
+      aenv exec ID -- sh -c 'make && make test'
+      aenv exec ID wc -l < data.csv
+      aenv exec -it ID python3
+    """
+    program = Program(command, **how)
+    return attach(Envd.of(sandbox_id(sandbox), user), program, renews=program.tty)

@@ -1,0 +1,86 @@
+"""Files on this machine, as a tar that is made while it is sent."""
+
+import os
+import stat
+import tarfile
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO
+
+from aenvd.cli.errors import Failure, warn
+
+_BLOCK, _PIECE = tarfile.BLOCKSIZE, 1 << 18
+_TYPES = {stat.S_IFREG: tarfile.REGTYPE, stat.S_IFDIR: tarfile.DIRTYPE, stat.S_IFLNK: tarfile.SYMTYPE}
+
+
+@dataclass
+class Member:
+    info: tarfile.TarInfo
+    open: Callable[[], IO[bytes]] | None = None  # for a regular file
+
+    @cached_property
+    def header(self) -> bytes:
+        return self.info.tobuf(tarfile.PAX_FORMAT, "utf-8")
+
+    def content(self) -> Iterator[bytes]:
+        if self.open is None:
+            return
+        with self.open() as file:
+            left = self.info.size
+            while left and (piece := file.read(min(left, _PIECE))):
+                left -= len(piece)
+                yield piece
+        if left:
+            raise Failure(f"{self.info.name} shrank while it was read; try again when nothing writes to it")
+
+
+def is_copyable(status: os.stat_result) -> bool:
+    return stat.S_IFMT(status.st_mode) in _TYPES
+
+
+def member_for(path: Path, name: str) -> Member | None:
+    """A link is not followed. What cannot be copied is left out, with a warning."""
+    status = path.lstat()
+    if not is_copyable(status):
+        warn(f"left out {path}, which is not a file, a directory or a link")
+        return None
+    info = tarfile.TarInfo(name)
+    info.type, info.mode = _TYPES[stat.S_IFMT(status.st_mode)], stat.S_IMODE(status.st_mode)
+    info.mtime, info.size = int(status.st_mtime), status.st_size if info.isreg() else 0
+    info.linkname = os.readlink(path) if info.issym() else ""
+    return Member(info, (lambda: path.open("rb")) if info.isreg() else None)
+
+
+def tree(top: Path, name: str, enters: Callable[[Path], bool] = lambda _: True) -> Iterator[tuple[Path, str]]:
+    """Each path with its name in the archive, a directory before its contents."""
+    unvisited = [(top, name)]
+    while unvisited:
+        yield (entry := unvisited.pop())
+        path, name = entry
+        if stat.S_ISDIR(path.lstat().st_mode) and enters(path):
+            unvisited += [
+                (path / child, f"{name}/{child}") for child in sorted(os.listdir(path), reverse=True)
+            ]
+
+
+def packed_size(members: Iterable[Member]) -> int:
+    return sum(len(each.header) + each.info.size + -each.info.size % _BLOCK for each in members) + 2 * _BLOCK
+
+
+def packed(members: Iterable[Member], observe: Callable[[bytes], object] = len) -> Iterator[bytes]:
+    """`observe` is shown everything but the times."""
+    pending = bytearray()
+    for member in members:
+        info = member.info
+        observe(ascii((info.name, info.type, info.mode, info.size, info.linkname)).encode())
+        pending += member.header
+        for piece in member.content():
+            observe(piece)
+            pending += piece
+            if len(pending) >= _PIECE:
+                yield bytes(pending)
+                pending.clear()
+        pending += bytes(-info.size % _BLOCK)
+    yield bytes(pending) + bytes(2 * _BLOCK)
