@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from aenvd import linux
-from bench import branches, captures, density, disks, proxies, starts
+from bench import branches, captures, command_line, density, disks, proxies, starts
 from bench.rows import table
 from bench.setting import open_bench
 
@@ -24,6 +24,7 @@ MEASURES = {
         branches.checkpoints,
         branches.rollouts,
         starts.commands,
+        command_line.aenv_help,
         disks.disks,
         proxies.proxies,
         density.idle,
