@@ -1,0 +1,83 @@
+"""The installed `aenv`, run as a script runs it or on a real terminal."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import termios
+from contextlib import contextmanager
+from pathlib import Path
+
+import pexpect
+
+from tests.support.daemon import KEY, PATIENCE
+
+AENV = Path(sys.executable).with_name("aenv")
+
+
+class Terminal(pexpect.spawn):
+    def finish(self):
+        """Returns the exit status, once the terminal's modes have been seen to be the usual ones."""
+        self.expect(pexpect.EOF)
+        usual = termios.ECHO | termios.ICANON | termios.ISIG
+        assert termios.tcgetattr(self.child_fd)[3] & usual == usual
+        assert "Traceback" not in self.before
+        self.wait()
+        return self.exitstatus
+
+    def ask(self, command, answer):
+        self.sendline(command)
+        self.expect(answer)
+
+
+class Aenv:
+    """Its home and working directory are `folder`. With no `url`, nothing names a server."""
+
+    def __init__(self, folder, url=None):
+        self.folder = folder
+        self.environment = {
+            "PATH": f"{AENV.parent}:{os.environ['PATH']}",
+            "HOME": str(folder),
+            "LANG": "C.UTF-8",
+            "TERM": "xterm-256color",
+            **({"AENV_URL": url, "AENV_API_KEY": KEY} if url else {}),
+        }
+
+    def _place(self, env):
+        return {"cwd": self.folder, "env": {**self.environment, **(env or {})}}
+
+    def run(self, *arguments, env=None, **options):
+        options = {"text": True, **({} if "input" in options else {"stdin": subprocess.DEVNULL}), **options}
+        command = [AENV, *map(str, arguments)]
+        return subprocess.run(
+            command, capture_output=True, timeout=4 * PATIENCE, **self._place(env), **options
+        )
+
+    def __call__(self, *arguments, **options):
+        """Returns the output of a command that must succeed."""
+        result = self.run(*arguments, **options)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def json(self, *arguments):
+        return json.loads(self(*arguments))
+
+    def fails(self, *arguments, status=1, **options):
+        """Returns the one line that a command must fail with."""
+        result = self.run(*arguments, **options)
+        assert (result.returncode, result.stdout) == (status, ""), result.stderr
+        assert re.fullmatch(r"aenv: .+\n", result.stderr), result.stderr
+        return result.stderr
+
+    @contextmanager
+    def terminal(self, *arguments, program=AENV, env=None):
+        options = {"timeout": 2 * PATIENCE, "encoding": "utf-8", "dimensions": (24, 80), **self._place(env)}
+        with Terminal(str(program), list(map(str, arguments)), **options) as child:
+            yield child
+
+    def screen(self, *arguments):
+        """What a command that must succeed writes to a terminal, but for its colours."""
+        with self.terminal(*arguments) as child:
+            assert child.finish() == 0, child.before
+        return re.sub(r"\x1b\[[0-9;]*m", "", child.before).replace("\r\n", "\n")
