@@ -88,8 +88,9 @@ def install_firecracker(url: str, sha256: str, folder: Path) -> None:
 
 def _fetch_firecracker(config: Config) -> None:
     folder = firecracker_folder(config.deps)
-    wanted = config.vmm in ("auto", "firecracker") and not config.firecracker.binary_path
-    if not wanted or folder.exists() or kvm_obstacle():
+    # One that is asked for by name may be for another host: an image's build sees no KVM.
+    wanted = config.vmm == "firecracker" or (config.vmm == "auto" and not kvm_obstacle())
+    if not wanted or config.firecracker.binary_path or folder.exists():
         return
     url = f"{_RELEASES}/{FIRECRACKER_VERSION}/firecracker-{FIRECRACKER_VERSION}-{platform.machine()}.tgz"
     try:

@@ -6,9 +6,11 @@ import tarfile
 
 import pytest
 
+from aenvd.config import load_config
 from aenvd.errors import SetupError
+from aenvd.image import kit
 from aenvd.image.kit import install_firecracker
-from aenvd.sandbox.kit import FIRECRACKER_VERSION
+from aenvd.sandbox.kit import FIRECRACKER_VERSION, firecracker_folder
 
 
 @pytest.fixture
@@ -34,3 +36,16 @@ def test_another_archive_is_refused(release, tmp_path):
     with pytest.raises(SetupError, match="pinned SHA-256"):
         install_firecracker(release.as_uri(), "0" * 64, tmp_path / "out")
     assert list(tmp_path.iterdir()) == [release]
+
+
+@pytest.mark.parametrize(("vmm", "fetched"), [("firecracker", True), ("auto", False)])
+def test_with_no_kvm_it_is_fetched_only_when_named(release, tmp_path, monkeypatch, vmm, fetched):
+    published = tmp_path / FIRECRACKER_VERSION / f"firecracker-{FIRECRACKER_VERSION}-{platform.machine()}.tgz"
+    published.parent.mkdir()
+    digest = hashlib.sha256(release.rename(published).read_bytes()).hexdigest()
+    monkeypatch.setattr(kit, "_RELEASES", tmp_path.as_uri())
+    monkeypatch.setitem(kit._FIRECRACKER_SHA256, platform.machine(), digest)
+    monkeypatch.setattr("aenvd.sandbox.vmm_choice.KVM", tmp_path / "absent")
+    paths = {"AENV_HOME_PATH": str(tmp_path), "AENV_DEPS_PATH": str(tmp_path)}
+    kit._fetch_firecracker(load_config({**paths, "AENV_VMM": vmm}))
+    assert (firecracker_folder(tmp_path) / "jailer").exists() == fetched
