@@ -47,4 +47,6 @@ def build_initrd(programs: Mapping[str, Path], modules: Iterable[Path]) -> bytes
                 lzma.decompress(content) if module.suffix == ".xz" else content
             )
         listing = "\n".join(str(path.relative_to(root)) for path in sorted(root.rglob("*")))
-        return filter_through(listing.encode(), "cpio", "--create", "--format=newc", "--quiet", cwd=root)
+        # In whole pages: QEMU's microvm loads a last, partial one over the ACPI tables.
+        command = ["cpio", "--create", "--format=newc", "--quiet", "--io-size=4096"]
+        return filter_through(listing.encode(), *command, cwd=root)
