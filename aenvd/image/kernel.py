@@ -1,6 +1,7 @@
 """From Debian's kernel package to what a microVM boots: a bare kernel, and an initrd."""
 
 import lzma
+import re
 import shutil
 import struct
 import tempfile
@@ -21,8 +22,14 @@ def bare_kernel(vmlinuz: bytes) -> bytes:
     start = (vmlinuz[0x1F1] + 1) * 512 + offset
     payload = vmlinuz[start : start + length - 4]  # the last four bytes are its size when unpacked
     if payload[:4] not in _DECOMPRESSORS:
-        raise SetupError("Debian's kernel is compressed in a way that this release does not know")
+        raise SetupError("the guest kernel is compressed with neither zstd nor xz")
     return filter_through(payload, _DECOMPRESSORS[payload[:4]], "--decompress", "--stdout")
+
+
+def kernel_release(kernel: bytes, source: Path) -> str:
+    if not (banner := re.search(rb"Linux version (\d[!-~]*) ", kernel)):
+        raise SetupError(f"{source} is not a Linux kernel; use the vmlinux that its build made")
+    return banner[1].decode()
 
 
 def modules_in_load_order(tree: Path, names: Iterable[str]) -> list[Path]:

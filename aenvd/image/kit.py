@@ -11,13 +11,25 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from attrs import evolve
+
+from aenvd import formats
 from aenvd.config import Config
 from aenvd.errors import SetupError
 from aenvd.files import flush, locked
 from aenvd.image.debian import build_debian_parts
-from aenvd.image.kernel import build_initrd
+from aenvd.image.kernel import bare_kernel, build_initrd, kernel_release
 from aenvd.image.tools import run, say, step
-from aenvd.sandbox.kit import DEBIAN_RECIPE, FIRECRACKER_VERSION, SOURCES, Kit, firecracker_folder, kit_name
+from aenvd.sandbox.kit import (
+    DEBIAN_RECIPE,
+    FIRECRACKER_VERSION,
+    SOURCES,
+    Contents,
+    Kit,
+    firecracker_folder,
+    kit_name,
+    own_kernel,
+)
 from aenvd.sandbox.vmm_choice import kvm_obstacle
 
 _RELEASES = "https://github.com/firecracker-microvm/firecracker/releases/download"
@@ -42,10 +54,23 @@ def _building(folder: Path) -> Iterator[Path]:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def _assemble(debian: Path, kit: Path) -> None:
+def _replace_kernel(kit: Path, image: Path) -> None:
+    kernel = bare_kernel(image.read_bytes())
+    contents = formats.decode(Contents, (kit / "contents.json").read_bytes(), "the kit's contents")
+    contents = evolve(contents, kernel_release=kernel_release(kernel, image))
+    for name, content in {"kernel": kernel, "contents.json": formats.encode(contents)}.items():
+        (kit / name).unlink()  # other kits link to the same file
+        (kit / name).write_bytes(content)
+
+
+def _assemble(debian: Path, kit: Path, other_kernel: list[Path]) -> None:
     for part in debian.iterdir():
         if part.is_file():
             os.link(part, kit / part.name)
+    modules = sorted((debian / "boot-modules").iterdir())
+    if other_kernel:
+        image, *modules = other_kernel
+        _replace_kernel(kit, image)
     native = SOURCES / "vm/native"
     run("gcc", "-O2", "-s", "-static", "-pthread", "-o", kit / "agent", *sorted(SOURCES.glob("vm/guest/*.c")))
     run(
@@ -61,9 +86,7 @@ def _assemble(debian: Path, kit: Path) -> None:
     run("gcc", "-O2", "-o", kit / "launcher", native / "launcher.c")
     run("gcc", "-O2", "-o", kit / "tsc_rate", native / "tsc_rate.c")
     run("gcc", "-O2", "-shared", "-fPIC", "-o", kit / "qemu_shim.so", native / "qemu_shim.c")
-    (kit / "initrd").write_bytes(
-        build_initrd({"init": kit / "agent"}, sorted((debian / "boot-modules").iterdir()))
-    )
+    (kit / "initrd").write_bytes(build_initrd({"init": kit / "agent"}, modules))
 
 
 def install_firecracker(url: str, sha256: str, folder: Path) -> None:
@@ -114,9 +137,9 @@ def set_up(config: Config) -> Kit:
                     build_debian_parts(draft)
             with (
                 step("Building the agent and the initrd"),
-                _building(config.deps / f"kit-{kit_name()}") as draft,
+                _building(config.deps / f"kit-{kit_name(config.deps)}") as draft,
             ):
-                _assemble(debian, draft)
+                _assemble(debian, draft, own_kernel(config.deps))
         _fetch_firecracker(config)
     kit = Kit.find(config.deps)
     assert kit

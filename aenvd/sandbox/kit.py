@@ -9,6 +9,7 @@ from typing import Literal
 from attrs import frozen
 
 from aenvd import formats
+from aenvd.errors import SetupError
 from aenvd.snap.blobs import Hashed
 from aenvd.snap.manifest import Blob
 
@@ -20,10 +21,20 @@ BASE_DISK_SIZE = 16 << 30
 SOURCES = Path(str(files("aenvd")))
 
 
-def kit_name() -> str:
-    """Changes with the C sources, so that an upgrade builds a new kit beside the old one."""
+def own_kernel(deps: Path) -> list[Path]:
+    """The operator's kernel, to boot in place of Debian's, and then its boot modules. Usually empty."""
+    folder = deps / "guest-kernel"
+    if not folder.exists():
+        return []
+    if not (folder / "vmlinux").is_file():
+        raise SetupError(f"{folder} has no file vmlinux; add it, or remove the folder to use Debian's kernel")
+    return [folder / "vmlinux", *sorted([*folder.glob("*.ko"), *folder.glob("*.ko.xz")])]
+
+
+def kit_name(deps: Path) -> str:
+    """Changes with the C sources and the operator's kernel, so that a new kit is built beside the old one."""
     digest = hashlib.sha256(f"{DEBIAN_RECIPE} {platform.machine()}".encode())
-    for source in sorted(SOURCES.glob("*/*/*.[ch]")):
+    for source in [*sorted(SOURCES.glob("*/*/*.[ch]")), *own_kernel(deps)]:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
@@ -46,7 +57,7 @@ class Kit:
 
     @classmethod
     def find(cls, deps: Path) -> "Kit | None":
-        folder = deps / f"kit-{kit_name()}"
+        folder = deps / f"kit-{kit_name(deps)}"
         path = folder / "contents.json"
         return cls(folder, formats.decode(Contents, path.read_bytes(), str(path))) if path.exists() else None
 
