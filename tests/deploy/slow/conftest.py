@@ -1,0 +1,14 @@
+import pytest
+
+# Imported now, because the tests leave the host's network before they are collected.
+from tests.deploy.slow import outside  # noqa: F401
+
+
+@pytest.fixture
+def use_in_sdk(monkeypatch):
+    def use(port, key):
+        for name in ("API_URL", "SANDBOX_URL", "VOLUME_API_URL"):
+            monkeypatch.setenv(f"E2B_{name}", f"http://127.0.0.1:{port}")
+        monkeypatch.setenv("E2B_API_KEY", key.strip())
+
+    return use

@@ -1,0 +1,41 @@
+"""What every way to deploy must be able to do."""
+
+import shutil
+
+from e2b import Sandbox
+
+from aenvd.sandbox.kit import DEBIAN_RECIPE
+from tests.deploy.slow.engine import has_route_out
+from tests.support.guests import assert_counting, count, sh, start_counter
+from tests.support.prepare import DEPS
+
+DEBIAN_PARTS = DEPS / f"debian-{DEBIAN_RECIPE}"
+
+
+def lend_debian(deps):
+    """Spares set-up a bootstrap. It still compiles the kit from the installed package's sources."""
+    shutil.copytree(DEBIAN_PARTS, deps / DEBIAN_PARTS.name)
+
+
+def counting_sandbox():
+    assert not has_route_out()
+    box = Sandbox.create(timeout=3600, request_timeout=300)
+    start_counter(box)
+    return box
+
+
+def main_job():
+    """Prepare, fork, snapshot and start from that. Returns the first sandbox, which is still counting."""
+    box = counting_sandbox()
+    box.files.write("note", "prepared once")
+    reached = count(box)
+    for branch in (*box.fork(count=2), Sandbox.create(box.create_snapshot().snapshot_id)):
+        assert sh(branch, "cat note") == "prepared once"
+        assert_counting(branch, reached)
+        branch.kill()
+    return box
+
+
+def assert_paused_and_resumes(box, reached):
+    assert box.get_info().state == "paused"
+    assert_counting(box.connect(timeout=3600), reached)

@@ -1,0 +1,111 @@
+"""A real kube-apiserver judges the manifests. It has no kubelet, so no pod runs."""
+
+import json
+import secrets
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+import yaml
+
+from tests.deploy.project import copy_checkout, documented, run
+from tests.deploy.slow.provisions import TOOLS
+from tests.support.daemon import eventually, free_port
+
+APPLY = ["apply", "--validate=strict", "--warnings-as-errors"]
+
+
+@pytest.fixture(scope="module")
+def kubectl(tmp_path_factory):
+    folder, token, port = tmp_path_factory.mktemp("kubernetes"), secrets.token_hex(16), free_port()
+    store, peers = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+    (folder / "tokens").write_text(f"{token},admin,admin,system:masters\n")
+    run("openssl", "genrsa", "-out", folder / "key", "2048")
+    etcd = [
+        f"--listen-client-urls={store}",
+        f"--advertise-client-urls={store}",
+        f"--listen-peer-urls={peers}",
+    ]
+    api = [f"--etcd-servers={store}", "--bind-address=127.0.0.1", f"--secure-port={port}", "--cert-dir=."]
+    api += ["--advertise-address=127.0.0.1", "--endpoint-reconciler-type=none", "--allow-privileged"]
+    api += ["--token-auth-file=tokens", "--authorization-mode=RBAC", "--service-cluster-ip-range=10.0.0.0/24"]
+    api += ["--service-account-key-file=key", "--service-account-signing-key-file=key"]
+    api += ["--service-account-issuer=tests"]
+    client = [f"--server=https://127.0.0.1:{port}", f"--token={token}", f"--cache-dir={folder}/cache"]
+    client += [f"--certificate-authority={folder}/apiserver.crt", "--kubeconfig=/dev/null"]
+
+    def kubectl(*arguments, **options):
+        return run(TOOLS / "kubectl", *client, *arguments, **options)
+
+    with ExitStack() as undo, (folder / "log").open("wb") as log:
+        for command in ([TOOLS / "etcd", *etcd], [TOOLS / "kube-apiserver", *api]):
+            process = undo.enter_context(subprocess.Popen(command, cwd=folder, stdout=log, stderr=log))
+            undo.callback(process.kill)
+        eventually(lambda: kubectl("get", "--raw=/readyz", check=False).returncode == 0, 120)
+        yield kubectl
+
+
+@pytest.fixture
+def manifests(tmp_path):
+    run(*documented("kubernetes.md", "deploy/make-secrets"), cwd=copy_checkout(tmp_path))
+    return tmp_path / "deploy/kubernetes"
+
+
+def _objects(kubectl, kinds):
+    listing = json.loads(kubectl("get", "--namespace=aenvd", "--output=json", kinds).stdout)
+    return {item["metadata"]["name"]: item for item in listing["items"]}
+
+
+def _pods(kubectl):
+    return {name: item["spec"]["template"] for name, item in _objects(kubectl, "deploy,ds").items()}
+
+
+def test_they_are_accepted_and_refer_only_to_what_exists(kubectl, manifests):
+    kubectl(*APPLY, "--kustomize", manifests)
+    pods, stored = _pods(kubectl), _objects(kubectl, "secrets,configmaps")
+    assert set(pods) == {"gateway", "scheduler", "redis", "node"}
+    for pod in pods.values():
+        [container] = pod["spec"]["containers"]
+        assert {"readinessProbe", "livenessProbe"} <= set(container)
+        for key in (each["valueFrom"]["secretKeyRef"] for each in container["env"] if "valueFrom" in each):
+            assert key["key"] in stored[key["name"]]["data"]
+    [settings] = [each["configMap"] for each in pods["node"]["spec"]["volumes"] if "configMap" in each]
+    assert "node.toml" in stored[settings["name"]]["data"]
+    services = _objects(kubectl, "services")
+    assert set(services) == {"gateway", "scheduler", "redis"}
+    for name, service in services.items():
+        selector = service["spec"]["selector"].items()
+        assert [each for each, pod in pods.items() if selector <= pod["metadata"]["labels"].items()] == [name]
+        [port], [container] = service["spec"]["ports"], pods[name]["spec"]["containers"]
+        assert port["targetPort"] in [each["name"] for each in container["ports"]]
+
+
+def test_their_pods_are_admitted_and_only_the_node_needs_privilege(kubectl, manifests):
+    kubectl(*APPLY, "--kustomize", manifests)
+    kubectl("create", "namespace", "strict")
+    kubectl("label", "namespace", "strict", "pod-security.kubernetes.io/enforce=restricted")
+    for namespace, expected in {"aenvd": set(), "strict": {"node"}}.items():
+        kubectl("create", "serviceaccount", "default", f"--namespace={namespace}")
+        refused = set()
+        for name, template in _pods(kubectl).items():
+            pod = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": template["spec"]}
+            result = kubectl(*APPLY, f"--namespace={namespace}", "-f-", input=json.dumps(pod), check=False)
+            if result.returncode:
+                assert "violates PodSecurity" in result.stderr
+                refused.add(name)
+        assert refused == expected
+
+
+def test_the_volumes_component_is_accepted(kubectl, manifests):
+    path = manifests / "kustomization.yaml"
+    path.write_text(path.read_text().replace("# components:", "components:"))
+    kubectl(*APPLY, "--kustomize", manifests)
+    claim = _pods(kubectl)["node"]["spec"]["volumes"][-1]["persistentVolumeClaim"]["claimName"]
+    assert _objects(kubectl, "pvc")[claim]["spec"]["accessModes"] == ["ReadWriteMany"]
+
+
+def test_a_misspelt_field_would_be_refused(kubectl, manifests):
+    node = yaml.safe_load((manifests / "node.yaml").read_text())
+    node["spec"]["template"]["spec"]["terminationGraceSeconds"] = 1
+    result = kubectl("create", "--validate=strict", "-f-", input=json.dumps(node), check=False)
+    assert 'unknown field "spec.template.spec.terminationGraceSeconds"' in result.stderr
