@@ -17,7 +17,7 @@ RUN --mount=target=/source,rw \
 # The kit is in the image, so a node starts with no network. qemu-tcg leaves Firecracker out.
 ARG SETUP_VMM=firecracker
 ENV AENV_DEPS_PATH=/opt/aenvd/deps
-RUN AENV_VMM=${SETUP_VMM} aenvd setup
+RUN AENV_VMM=${SETUP_VMM} aenvd setup && chmod -R a+rX ${AENV_DEPS_PATH}
 
 COPY --chmod=755 deploy/docker/entrypoint /usr/local/bin/entrypoint
 ENV API_ADDR=0.0.0.0:8000

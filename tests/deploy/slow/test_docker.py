@@ -1,15 +1,18 @@
-"""The image, alone and under Compose."""
+"""The image, alone and under Compose. One file, so that it is built once."""
 
 import json
 
+import httpx
 import pytest
+import yaml
+from e2b import Sandbox, Volume
 
-from tests.deploy.project import documented
+from tests.deploy.project import DEPLOY, documented, read_variables
 from tests.deploy.slow import engine
-from tests.deploy.slow.machine import booted
-from tests.deploy.slow.steps import assert_paused_and_resumes, main_job
+from tests.deploy.slow.machine import CHECKOUT, booted
+from tests.deploy.slow.steps import assert_paused_and_resumes, counting_sandbox, main_job
 from tests.support.daemon import eventually
-from tests.support.guests import count
+from tests.support.guests import assert_counting, count, sh
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +70,88 @@ def test_a_missing_option_is_named(machine, needed):
     assert result.returncode == 1
     [line] = result.stderr.splitlines()
     assert option in line
+
+
+class Stack:
+    def __init__(self, machine):
+        self._machine = machine
+        self.key = read_variables(machine.path(CHECKOUT) / "deploy/compose/.env")["AENV_API_KEY"]
+        self.api = httpx.Client(base_url="http://127.0.0.1:8080", headers={"X-API-Key": self.key}, timeout=60)
+
+    def compose(self, *arguments, **options):
+        *command, _, _ = documented("compose.md", "docker compose --project-directory")
+        settings = {"KVM_DEVICE": "/dev/null", **engine.STAND_INS}
+        return self._machine.run(*command, *arguments, env=settings, **options)
+
+    def up(self):
+        result = self.compose("up", "--wait", check=False)
+        assert result.returncode == 0, result.stderr + self.compose("logs", "--tail=20").stdout
+        eventually(lambda: [node["status"] for node in self.api.get("/nodes").json()] == ["ready"] * 2)
+
+    def node_id(self, service):
+        return self.compose("exec", service, "cat", "/var/lib/aenv/node-id").stdout
+
+    def place_of(self, box):
+        return self.api.get(f"/sandboxes/{box.sandbox_id}").json()["clientID"]
+
+
+@pytest.fixture(scope="module")
+def running_stack(machine):
+    engine.import_services(machine)
+    without_secrets = machine.run(*documented("compose.md", "docker compose"), check=False)
+    assert "run deploy/make-secrets" in without_secrets.stderr
+    machine.run(*documented("compose.md", "deploy/make-secrets"))
+    (stack := Stack(machine)).up()
+    yield stack
+    stack.compose("down", "--volumes")
+
+
+@pytest.fixture
+def stack(running_stack, use_in_sdk):
+    use_in_sdk(8080, running_stack.key)
+    yield running_stack
+    for sandbox in running_stack.api.get("/v2/sandboxes").json():
+        Sandbox.kill(sandbox["sandboxID"])
+
+
+def _one_on_each_node(stack, create):
+    boxes = {}
+    for _ in range(8):
+        box = create()
+        boxes[stack.place_of(box)] = box
+        if len(boxes) == 2:
+            break
+    return boxes[stack.node_id("node-a")], boxes[stack.node_id("node-b")]
+
+
+def test_the_stack_runs_the_main_job(stack):
+    assert_counting(main_job())
+
+
+def test_both_nodes_run_sandboxes_and_share_volumes_and_snapshots(stack):
+    mounts = {"/data": Volume.create("shared")}
+    (origin := Sandbox.create()).files.write("note", "from a snapshot")
+    saved = origin.create_snapshot().snapshot_id
+    first, second = _one_on_each_node(stack, lambda: Sandbox.create(saved, volume_mounts=mounts))
+    sh(first, "cp note /data/note")
+    assert sh(second, "cat note /data/note") == "from a snapshot" * 2
+
+
+def test_the_stores_refuse_a_caller_with_no_key(stack):
+    status = ["curl", "--silent", "--output", "/dev/null", "--write-out", "%{http_code}"]
+    for url, expected in {"s3:8333/sandboxes": "403", "s3:8888": "000", "s3:9333": "000"}.items():
+        assert stack.compose("exec", "node-a", *status, url, check=False).stdout == expected
+    assert "NOAUTH" in stack.compose("exec", "redis", "redis-cli", "ping").stdout
+
+
+def test_sandboxes_outlive_a_drain_and_the_stack(stack):
+    boxes = _one_on_each_node(stack, counting_sandbox)
+    reached = list(map(count, boxes))
+    node = yaml.safe_load((DEPLOY / "kubernetes/node.yaml").read_text())["spec"]["template"]["spec"]
+    stack.compose("exec", "node-a", *node["containers"][0]["lifecycle"]["preStop"]["exec"]["command"])
+    assert set(map(stack.place_of, boxes)) == {stack.node_id("node-b")}
+    assert_counting(boxes[0], reached[0])
+    stack.compose("down")
+    stack.up()
+    for box, at_least in zip(boxes, reached, strict=True):
+        assert_paused_and_resumes(box, at_least)

@@ -1,12 +1,16 @@
 """deploy/install, on a Debian that has never seen aenvd. The tests share it, and run in order."""
 
+import httpx
 import pytest
 
 from aenvd import __version__
-from tests.deploy.project import read_variables
+from tests.deploy.project import documented, read_variables
 from tests.deploy.slow.machine import CHECKOUT, booted
 from tests.deploy.slow.steps import assert_paused_and_resumes, counting_sandbox, lend_debian, main_job
+from tests.support.daemon import eventually
 from tests.support.guests import assert_counting, count
+
+_JOINING = "AENV_SCHEDULER_ENDPOINT=http://127.0.0.1:9090\n"
 
 
 @pytest.fixture(scope="module")
@@ -116,6 +120,27 @@ def test_an_uninstall_keeps_the_data(machine, box):
     assert machine.output("find", "/opt", "/usr/local/bin", "/etc/systemd", "-name", "aenv*") == ""
     _install(machine)
     assert_paused_and_resumes(box, reached)
+
+
+def test_added_roles_make_a_cluster(machine, use_in_sdk):
+    machine.run("apt-get", "install", "--yes", "--no-install-recommends", "redis-server", online=True)
+    added = _install(machine, "--role", "gateway", "--role", "scheduler")
+    assert "Edit /etc/aenvd/gateway.env" in added.stderr
+    machine.run("deploy/make-secrets", "/root/secrets.env")
+    made = machine.path("/root/secrets.env")
+    for role, extra in {"gateway": "", "scheduler": "", "node": _JOINING}.items():
+        with machine.path(f"/etc/aenvd/{role}.env").open("a") as variables:
+            variables.write(made.read_text() + extra)
+    machine.run("systemctl", "start", "redis-server")
+    machine.run("systemctl", "enable", "--now", "aenvd-scheduler", "aenvd-gateway")
+    machine.run("systemctl", "restart", "aenvd")
+    eventually(lambda: httpx.get("http://127.0.0.1:8080/health").status_code == 204)
+    use_in_sdk(8080, read_variables(made)["AENV_API_KEY"])
+    assert_counting(counting_sandbox())
+    for unit in ("aenvd-gateway", "aenvd-scheduler"):
+        assert machine.output("stat", "--format=%U", f"/proc/{_show(machine, 'MainPID', unit)}") == "aenvd"
+    drain = machine.run(*documented("systemd.md", "sudo systemd-run")[1:], check=False)
+    assert "1 left on this node" in drain.stderr
 
 
 def test_a_purge_leaves_nothing(machine):
