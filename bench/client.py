@@ -29,7 +29,8 @@ class Client:
     def __init__(self, daemon: Daemon) -> None:
         self.daemon = daemon
         self._control, self._envd = (
-            http.client.HTTPConnection("127.0.0.1", daemon.port, timeout=20 * PATIENCE) for _ in range(2)
+            http.client.HTTPConnection(daemon.api.base_url.host, daemon.port, timeout=20 * PATIENCE)
+            for _ in range(2)
         )
 
     def _exchange(self, over: http.client.HTTPConnection, *request: Any, headers: Mapping[str, str]) -> bytes:

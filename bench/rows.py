@@ -8,8 +8,8 @@ from typing import Literal
 from attrs import frozen
 
 Samples = Sequence[float]
-# A ratio of at most or at least the bound, or a difference of at most the bound.
-Rule = Literal["at most", "at least", "more"]
+# A ratio of at most or at least the bound, a difference of at most the bound, or a figure above it.
+Rule = Literal["at most", "at least", "more", "above"]
 
 
 def p99(samples: Samples) -> float:
@@ -33,12 +33,16 @@ class Row:
     def met(self) -> bool:
         if self.rule == "more":
             return median(self.ours) - median(self.baseline) <= self.bound
+        if self.rule == "above":
+            return median(self.ours) >= self.bound
         return self.ratio <= self.bound if self.rule == "at most" else self.ratio >= self.bound
 
     @property
     def target(self) -> str:
         if self.rule == "more":
             return f"<= {self.bound:g} {self.unit} more"
+        if self.rule == "above":
+            return f">= {self.bound:g} {self.unit}"
         return f"{'<=' if self.rule == 'at most' else '>='} {self.bound:g}x"
 
     def as_json(self) -> dict[str, object]:

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 from aenvd import linux
-from bench import branches, captures, command_line, density, disks, proxies, starts
+from bench import branches, captures, cluster, command_line, density, disks, proxies, starts
 from bench.rows import table
 from bench.setting import open_bench
 
@@ -31,6 +31,8 @@ MEASURES = {
         density.after_work,
         density.after_turns,
         density.many_paused,
+        cluster.scheduler,
+        cluster.two_nodes,
     )
 }
 

@@ -54,8 +54,8 @@ class Departures:
 
     async def wait_for(self, sandbox_id: str) -> None:
         """Until it is here, or there, or in doubt."""
-        while under_way := self._under_way.get(sandbox_id):
-            await under_way.wait()
+        while sandbox_id in self._under_way:
+            await self._under_way[sandbox_id].wait()
 
     async def finish(self) -> None:
         for id in list(self._under_way):

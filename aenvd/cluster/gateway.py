@@ -114,9 +114,8 @@ class Gateway:
         elif path == "/files" and "signature" in exchange.query:
             await self._to_owner(exchange, await self._merger.signer(exchange) or "")
         elif path == "/health" and exchange.method in ("GET", "HEAD"):
-            if not (
-                self._fleet.has_been_whole and any(each.status == "ready" for each in self._fleet.in_order())
-            ):
+            # Draining nodes count, or a load balancer would cut clients off from their sandboxes.
+            if not (self._fleet.has_been_whole and self._fleet.in_order()):
                 raise no_node()
             await exchange.reply(204)
         elif path == "/metrics":

@@ -1,4 +1,5 @@
 import os
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -20,12 +21,16 @@ class Meddler(Relay):
     lost = b""
 
     def meddle(self, data, is_reply, connection):
-        if not is_reply and data.startswith((b"GET /", b"POST /", b"PUT /", b"DELETE /")):
-            connection["request"] = data
-        request = connection.get("request", b"")
+        if not is_reply:
+            begins = data.startswith((b"GET /", b"POST /", b"PUT /", b"DELETE /"))
+            connection["request"] = data if begins else connection["request"][: 1 << 20] + data
+        request = connection["request"]
         if request.startswith(b"POST /cluster/handoffs/") and self.loses == (
             "answers" if is_reply else "offers"
         ):
+            head, _, body = request.partition(b"\r\n\r\n")
+            if len(body) < int(re.search(rb"Content-Length: (\d+)", head)[1]):
+                return b""
             self.lost = self.lost or request
             raise OSError
         if self.spoils and is_reply and request.startswith(b"GET /cluster/blobs/") and len(data) > 4096:

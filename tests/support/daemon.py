@@ -122,7 +122,7 @@ class Server:
             if self.running:
                 self.process.kill()
             if self.process:
-                print(self.log_path.read_text()[-6000:])
+                print(self.log_path.read_text()[-6000:], file=sys.stderr)
             shutil.rmtree(self.home)
 
     def use_in_sdk(self, monkeypatch):

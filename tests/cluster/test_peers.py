@@ -1,0 +1,19 @@
+"""Layers from another node's cache."""
+
+from tests.support.cluster import create_on
+from tests.support.guests import read_from_disk, sh, write_random
+
+MIB = 1 << 20
+
+
+def test_layers_come_from_a_peer_and_from_the_repository_if_the_peer_spoils_them(cluster):
+    box = create_on(cluster.second)
+    for spoils in (False, True):
+        checksum = write_random(box, "data", 8)
+        sh(box, "sync; echo 3 > /proc/sys/vm/drop_caches", user="root")
+        saved, cluster.meddler.spoils = box.create_snapshot().snapshot_id, spoils
+        from_s3, from_peer = cluster.to_s3.received, cluster.meddler.received
+        assert read_from_disk(create_on(cluster.first, saved), "cksum < data") == checksum
+        from_s3, from_peer = cluster.to_s3.received - from_s3, cluster.meddler.received - from_peer
+        assert (from_s3 > 8 * MIB) if spoils else (from_s3 < 2 * MIB and from_peer > 8 * MIB)
+    assert "do not match the digest" in cluster.first.log_path.read_text()
