@@ -16,6 +16,7 @@ from aenvd.cli.errors import Failure, warn
 # A guest's file must not become a set-user-ID program here.
 _PERMISSIONS = 0o777
 _PIECE = 1 << 18
+_DEEPEST = 200  # a draft is removed by recursion
 
 Name = tuple[str, ...]  # the parts of a path below the archive's top
 
@@ -68,6 +69,8 @@ class _Draft:
         is_inside = name and name[:-1] in self._directories and name[-1] not in ("", ".", "..")
         if not (self._is_empty or is_inside) or "\0" in member.name + member.linkname:
             raise Failure(f"the sandbox sent {member.name!r}, which is outside what was asked for")
+        if len(name) > _DEEPEST:
+            raise Failure(f"the tree is more than {_DEEPEST} directories deep; download a part of it")
         path, self._is_empty = self._top.joinpath(*name), False
         if member.isdir():
             path.mkdir(0o700)

@@ -54,8 +54,16 @@ def test_a_sandbox_lives_by_its_prefix(aenv, daemon):
         shell.send("aenv resu\t\t")
         shell.expect(f"resume {second}")
 
+    with aenv.terminal("logs", "--serial", "--follow", first) as serial:
+        for word in ("once", "twice"):
+            aenv("exec", "-u", "root", first, "sh", "-c", rf"printf '{word}\a\n' > /dev/console")
+            serial.expect_exact(rf"{word}\x07")
+            assert "once" not in serial.before
+        serial.sendintr()
+        assert serial.finish() == 130
+
     with aenv.terminal("logs", "-f", "-n", 1, first) as logs:
-        logs.expect(r"\d\d:\d\d:\d\d  Sandbox")
+        logs.expect(r"\d\d:\d\d:\d\d  Process ended")
         aenv("exec", first, "echo", "\x1b[2J[red]")
         logs.expect_exact(r"\u001b[2J[red]")
         assert "Process ended" in [event["message"] for event in aenv.json("logs", first)]

@@ -74,7 +74,6 @@ def make_tree(top):
 def test_transfers_need_nothing_in_the_image(aenv, daemon, registry, tmp_path):
     image = publish(registry, "aenv-bare", tar(entry("data", b"only this"), folder("tmp", 0o1777)))
     id = aenv("start", "--cold", image, "-d", *SMALL, "--disk-mb", 1024).strip()
-    assert aenv("logs", id, "--serial") == daemon.api.get(f"/sandboxes/{id}/serial").text.replace("\r", "")
     make_tree(tmp_path / "tree")
     os.mkfifo(tmp_path / "pipe")
     shown = aenv.screen("upload", id, "tree", "/tmp")

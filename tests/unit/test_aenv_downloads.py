@@ -23,13 +23,14 @@ def names(top):
         [entry("/tmp/escaped")],
         [entry("top//escaped")],
         [entry("second")],
+        [folder("top" + "/d" * depth) for depth in range(1, 1500)],
         [symlink("top/out", "../.."), entry("top/out/escaped")],
         [symlink("top/out", "../../escaped"), entry("top/out", b"through")],
         [symlink("top/out", "../.."), folder("top/out"), entry("top/out/escaped")],
         [folder("top/out"), symlink("top/out", "../.."), entry("top/out/escaped")],
     ],
 )
-def test_names_that_lead_out_are_refused(tmp_path, entries):
+def test_hostile_names_are_refused(tmp_path, entries):
     with pytest.raises(Failure):
         download(tmp_path / "target", folder("top"), *entries)
     assert names(tmp_path) == []
