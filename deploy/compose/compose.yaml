@@ -11,7 +11,7 @@ x-secrets:
 
 x-aenvd: &aenvd
   image: ${AENVD_IMAGE:-aenvd}
-  # It is built here. An image of that name on a public registry would be a stranger's.
+  # It is built here, and published nowhere.
   pull_policy: never
   restart: unless-stopped
 

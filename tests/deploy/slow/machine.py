@@ -84,10 +84,10 @@ def booted(root):
         undo.callback(shutil.rmtree, root)
         unpack_debian(WITH_SYSTEMD, root)
         copy_checkout(root / CHECKOUT.lstrip("/"))
-        # Nothing starts by itself but the journal: the rest of a boot is for real hardware.
+        # Nothing starts by itself but the journal and the bus: the rest of a boot is for real hardware.
         for units in ("usr/lib/systemd/system", "etc/systemd/system"):
             for wanted in (root / units).glob("*.target.wants/*"):
-                if not wanted.name.startswith("systemd-journald"):
+                if not wanted.name.startswith(("systemd-journald", "dbus")):
                     wanted.unlink()
         name = f"aenvd-machine-{secrets.token_hex(4)}"
         groups = [undo.enter_context(_cgroup(parent, name)) for parent in _own_cgroups()]

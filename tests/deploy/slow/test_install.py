@@ -17,7 +17,7 @@ _JOINING = "AENV_SCHEDULER_ENDPOINT=http://127.0.0.1:9090\n"
 def machine(tmp_path_factory):
     with booted(tmp_path_factory.mktemp("install") / "root") as machine:
         lend_debian(machine.path("/var/lib/aenv/deps"))
-        _install(machine)
+        assert "not a security boundary" in _install(machine).stderr
         yield machine
 
 
@@ -118,7 +118,10 @@ def test_an_uninstall_keeps_the_data(machine, box):
     _install(machine, "uninstall")
     assert _show(machine, "LoadState") == "not-found"
     assert machine.output("find", "/opt", "/usr/local/bin", "/etc/systemd", "-name", "aenv*") == ""
+    (theirs := machine.path("/usr/local/bin/aenv")).write_text("another client")
     _install(machine)
+    assert theirs.read_text() == "another client"
+    theirs.unlink()
     assert_paused_and_resumes(box, reached)
 
 

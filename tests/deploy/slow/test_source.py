@@ -24,7 +24,7 @@ def _git_url(venv, checkout):
     author = ["-c", "user.name=tests", "-c", "user.email=tests@example.com"]
     for command in (["init"], ["add", "."], [*author, "commit", "--message=All of it"]):
         run("git", *command, cwd=checkout)
-    return f"aenvd[server] @ git+{checkout.as_uri()}"
+    return f"aenvd[server] @ git+file://localhost{checkout}"  # older pips need the host
 
 
 @pytest.mark.parametrize("requirement", [_wheel, _git_url])
@@ -36,11 +36,8 @@ def test_it_runs_the_main_job(requirement, tmp_path, monkeypatch, use_in_sdk):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("tests.support.daemon.AENVD", [venv / "bin/aenvd"])
     lend_debian(deps)
-    run(
-        *outside.online(venv / "bin/aenvd", "setup"),
-        env=outside.ENVIRONMENT
-        | {"AENV_HOME_PATH": str(tmp_path / "home"), "AENV_DEPS_PATH": str(deps), "AENV_VMM": "qemu-tcg"},
-    )
+    own = {"AENV_HOME_PATH": str(tmp_path / "home"), "AENV_DEPS_PATH": str(deps), "AENV_VMM": "qemu-tcg"}
+    run(*outside.online(venv / "bin/aenvd", "setup"), env=outside.ENVIRONMENT | own)
     daemon = Daemon(tmp_path / "home", environment={"AENV_DEPS_PATH": str(deps)}).start()
     try:
         use_in_sdk(daemon.port, KEY)
