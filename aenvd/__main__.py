@@ -19,6 +19,7 @@ def _parser() -> argparse.ArgumentParser:
         "scheduler": "place a cluster's sandboxes, and say where each is",
         "drain": "move every sandbox from this host's node to the others, and wait",
         "doctor": "report what this host can do, and how to fix what it cannot",
+        "verify": "check every record and layer in the repository and on this node",
         "code-interpreter": "build the template that E2B's code interpreter uses, on a running daemon",
     }
     for name, summary in summaries.items():

@@ -10,6 +10,7 @@ from aenvd.config import Config, api_key, load_config
 from aenvd.image.interpreter.template import build_template
 from aenvd.image.kit import set_up
 from aenvd.log import configure_logs
+from aenvd.verify import verify
 
 _SYSTEM_PATH = ("/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/bin", "/bin")
 
@@ -31,6 +32,9 @@ def run(arguments: argparse.Namespace) -> int:
     match arguments.command:
         case "doctor":
             return _report(config)
+        case "verify":
+            print(*(lines := list(verify(config))), sep="\n")
+            return int(len(lines) > 1)
         case "setup":
             print(f"The guest kit is ready in {set_up(config).folder}", file=sys.stderr)
         case "code-interpreter":

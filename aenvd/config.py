@@ -153,6 +153,7 @@ class OrchestratorConfig:
 class BlockConfig:
     device: Literal["auto", "ublk", "fuse"] = "auto"
     disks_per_worker: Annotated[int, Between(1, 1024)] = 32
+    worker_stall_limit_secs: Seconds = 60
 
 
 @frozen
@@ -227,6 +228,7 @@ class NetworkConfig:
 class SnapshotConfig:
     repository_backend: Literal["posix_fs", "oss"] = "posix_fs"
     local_cache_path: str = "$AENV_HOME/snapshot-local-cache"
+    check_layers: bool = True
 
 
 @frozen
@@ -372,6 +374,7 @@ class Settings:
     """The file's keys. docs/configuration.md explains each."""
 
     api_addr: Annotated[str, split_address] = "127.0.0.1:8000"
+    max_connections: Annotated[int, Between(1, 1 << 20)] = 50_000
     home_path: str = _DEFAULT_HOME
     deps_path: str = "$AENV_HOME/deps"
     runtime_path: str = "/run/aenv"
@@ -413,6 +416,10 @@ class Config(Settings):
     @property
     def node_id_path(self) -> Path:
         return self.home / "node-id"
+
+    @property
+    def sandbox_store(self) -> Path:
+        return self.path(self.orchestrator.persisted_sandbox_store_path)
 
     @property
     def deps(self) -> Path:

@@ -20,6 +20,7 @@ from aenvd.image.builder import Builder
 from aenvd.image.kit import set_up
 from aenvd.log import log
 from aenvd.proxy.relay import Proxy
+from aenvd.proxy.routing import names_sandbox
 from aenvd.proxy.server import serve_http
 from aenvd.proxy.tls import authority_path
 from aenvd.proxy.upstream import Upstreams
@@ -68,7 +69,9 @@ async def _run(
             tasks.start_soon(await_signal, signals, tasks.cancel_scope)
             tasks.start_soon(upstreams.keep_closing_idle)
             for listener, certificate in listeners:
-                tasks.start_soon(serve_http, handle, listener, certificate)
+                tasks.start_soon(
+                    serve_http, handle, listener, certificate, names_sandbox, config.max_connections
+                )
             async with (
                 open_host(config, claim, kit) as host,
                 open_node(host) as node,

@@ -27,7 +27,10 @@ _GRACE_SECONDS = 10
 
 
 async def _run(
-    opening: AbstractAsyncContextManager[Handler], listeners: Listeners, is_direct: Choice
+    opening: AbstractAsyncContextManager[Handler],
+    listeners: Listeners,
+    is_direct: Choice,
+    most_connections: int,
 ) -> None:
     under_way = 0
 
@@ -42,7 +45,7 @@ async def _run(
     with trio.open_signal_receiver(*stop_signals()) as signals:
         async with opening as handle, background() as servers:
             for listener, certificate in listeners:
-                servers.start_soon(serve_http, counting, listener, certificate, is_direct)
+                servers.start_soon(serve_http, counting, listener, certificate, is_direct, most_connections)
             log.info("ready", url=base_url(listeners[0][0]), version=__version__)
             notify_systemd("READY=1")
             log.info("stopping", signal=signal.Signals(await anext(signals)).name)
@@ -60,7 +63,7 @@ def _serve(
     os.umask(0o077)
     address = config.api_addr if os.environ.get("API_ADDR", "").strip() else address
     with listen(address) as plain, with_tls(plain, config) as listeners:
-        trio.run(_run, opening, listeners, is_direct)
+        trio.run(_run, opening, listeners, is_direct, config.max_connections)
 
 
 @asynccontextmanager

@@ -18,6 +18,7 @@ from aenvd.vm.policy import Policy, check_destination
 
 FORK_LIMIT = 100
 RULE_LIMIT = 1024
+ENTRY_LIMIT = 10_000
 _NAME_LIMIT = 256
 _RESERVED_MOUNTS = ("/dev", "/proc", "/sys", "/run/aenv")
 _VARIABLE_LIMIT = (128 << 10) - 1  # Linux runs no program with a longer one
@@ -25,7 +26,13 @@ _VARIABLE_LIMIT = (128 << 10) - 1  # Linux runs no program with a longer one
 Timeout = Annotated[int, Between(0, 2**31 - 1)]
 
 
+def _check_entries(entries: Mapping[str, str]) -> None:
+    if len(entries) > ENTRY_LIMIT:
+        raise ValueError(f"is past the limit of {ENTRY_LIMIT} entries, with {len(entries)}")
+
+
 def check_environment(variables: Mapping[str, str]) -> None:
+    _check_entries(variables)
     for name, value in variables.items():
         if not name or "=" in name:
             raise ValueError(f"has a name that is empty or holds '=': {shown(name)}")
@@ -146,7 +153,7 @@ class SetRetention:
 @frozen
 class Create(Resume):
     template: str = field(alias="templateID", default=BASE)
-    metadata: dict[str, str] = field(factory=dict)
+    metadata: Annotated[dict[str, str], _check_entries] = field(factory=dict)
     environment: Environment = field(alias="envVars", factory=dict)
     auto_pause: bool | None = field(alias="autoPause", default=None)
     auto_pause_memory: bool = field(alias="autoPauseMemory", default=True)

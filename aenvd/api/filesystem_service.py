@@ -14,10 +14,12 @@ from aenvd.api.failures import printable
 from aenvd.errors import Conflict, InvalidRequest, NotFound, TooLarge
 from aenvd.sandbox.guest import Session
 from aenvd.strict import Between, shown
+from aenvd.tasks import in_thread
 from aenvd.vm.filesystem import Entry, Event
 from aenvd.vm.link import GuestOsError
 
 LISTING_LIMIT = 100_000
+_LISTING_BYTES, _QUICK_ENTRIES = 64 << 20, 500
 
 _OVERFLOW = 0x4000  # inotify's
 
@@ -68,12 +70,16 @@ async def list_directory(rpc: Rpc) -> object:
     asked, session = await rpc.request(ListDir), await rpc.session()
     found: list[Entry] = []
     unvisited: list[tuple[Entry, int]] = []  # the next one last
+    weight = 0
 
     async def open_directory(path: str, depth: int) -> None:
+        nonlocal weight
         children = sorted(await rpc.guest.files.children(path), key=lambda child: child.path, reverse=True)
         unvisited.extend((child, depth) for child in children)
         if len(found) + len(unvisited) > LISTING_LIMIT:
             raise TooLarge(f"the listing is past the limit of {LISTING_LIMIT} entries; ask for less depth")
+        if (weight := weight + sum(child.weight for child in children)) > _LISTING_BYTES:
+            raise TooLarge(f"the listing is past the limit of {_LISTING_BYTES} bytes; ask for less depth")
 
     await open_directory(session.resolve(asked.path), 1)
     while unvisited:
@@ -82,7 +88,8 @@ async def list_directory(rpc: Rpc) -> object:
         if depth < asked.depth and stat.S_ISDIR(entry.mode):
             with suppress(GuestOsError):  # it has gone meanwhile
                 await open_directory(entry.path, depth + 1)
-    return {"entries": [entry_shape(entry, session.accounts) for entry in found]}
+    shapes = (entry_shape(entry, session.accounts) for entry in found)
+    return {"entries": await in_thread(list, shapes) if len(found) > _QUICK_ENTRIES else list(shapes)}
 
 
 async def make_directory(rpc: Rpc) -> object:

@@ -4,7 +4,7 @@ from attrs import frozen
 
 from aenvd import formats
 from aenvd.cluster.messages import request_name
-from aenvd.sandbox.records import Handoff, Records, Statement, Stop
+from aenvd.sandbox.records import Handoff, Records, Statement, Stop, stop_statement
 from aenvd.snap.manifest import now
 
 ACCEPTED = ""
@@ -54,12 +54,11 @@ class Ledger:
 
 
 def arrival(sandbox: str, handoff_id: str, history: History) -> list[Statement]:
-    stops = [(sandbox, each.at.timestamp(), formats.encode(each)) for each in history.stops]
     requests = [(each.key, each.content, sandbox, each.at) for each in history.requests]
     return [
         ("INSERT INTO answers VALUES (?, ?)", (handoff_id, ACCEPTED)),
         ("DELETE FROM departures WHERE sandbox = ?", (sandbox,)),
-        *(("INSERT INTO stops VALUES (?, ?, ?)", row) for row in stops),
+        *(stop_statement(sandbox, stop) for stop in history.stops),
         *(("REPLACE INTO requests VALUES (?, ?, ?, ?)", row) for row in requests),
     ]
 

@@ -35,7 +35,7 @@ def _arrivals() -> Arrivals:
 
 
 async def _message(kind: type[Message]) -> Message:
-    return decode(kind, parse_json(await request.get_data()))
+    return decode(kind, await request.get_json(force=True))
 
 
 @routes.get("needs")

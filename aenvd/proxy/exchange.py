@@ -4,6 +4,7 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
+from itertools import chain
 from typing import Any, cast
 from urllib.parse import parse_qsl
 
@@ -17,15 +18,43 @@ from aenvd.tasks import task_group
 
 Headers = list[tuple[bytes, bytes]]
 
+JSON_DEPTH_LIMIT, JSON_VALUE_LIMIT = 100, 200_000
+
 _LINGER_SECONDS = 5
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a number in JSON")
+
+
+def _check_size(value: object) -> None:
+    level, count = [value], 0
+    for _ in range(JSON_DEPTH_LIMIT + 1):
+        groups = [
+            each.values() if isinstance(each, dict) else each
+            for each in level
+            if isinstance(each, dict | list)
+        ]
+        if not groups:
+            return
+        if (count := count + sum(map(len, groups))) > JSON_VALUE_LIMIT:
+            raise TooLarge(f"the request body is past the limit of {JSON_VALUE_LIMIT} JSON values")
+        level = list(chain.from_iterable(groups))
+    raise RecursionError
 
 
 def parse_json(content: bytes | str) -> Any:
     """An empty body stands for an empty object."""
     try:
-        return json.loads(content) if content.strip() else {}
-    except (ValueError, RecursionError) as error:
+        value = json.loads(content, parse_constant=_refuse_constant) if content.strip() else {}
+        _check_size(value)
+    except RecursionError:
+        raise InvalidRequest(
+            f"the request body is not valid JSON: it is nested past the limit of {JSON_DEPTH_LIMIT} levels"
+        ) from None
+    except ValueError as error:
         raise InvalidRequest(f"the request body is not valid JSON: {error}") from None
+    return value
 
 
 def encode_json(value: object) -> bytes:

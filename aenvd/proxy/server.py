@@ -1,5 +1,6 @@
 """Hypercorn's connections under an accept loop of our own, so that one bad request ends only its own."""
 
+import resource
 import select
 import socket
 from contextlib import suppress
@@ -17,13 +18,15 @@ from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, LifespanStat
 
 from aenvd.log import log
 from aenvd.proxy.direct import HEAD_LIMIT, IDLE_SECONDS, Choice, Handler, HangUps, serve_directly
-from aenvd.proxy.exchange import open_exchange
+from aenvd.proxy.exchange import encode_json, open_exchange
 from aenvd.proxy.http2 import Http2, Outbox
 from aenvd.proxy.routing import names_sandbox
 from aenvd.proxy.streams import Stream, Tunnel
 from aenvd.proxy.tls import Certificate
 from aenvd.sockets import Wire
 from aenvd.tasks import background
+
+_TURNING_AWAY_SECONDS = 0.25
 
 
 def _replace_classes() -> None:
@@ -61,13 +64,25 @@ async def _close_when_cancelled(stream: trio.SocketStream) -> None:
         stream.socket.close()
 
 
+async def _turn_away(stream: trio.SocketStream, most: int) -> None:
+    body = encode_json({"code": 503, "message": f"this server is at its limit of {most} connections"})
+    head = b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\n"
+    head += b"content-type: application/json"
+    with trio.move_on_after(_TURNING_AWAY_SECONDS), suppress(trio.BrokenResourceError):
+        await stream.send_all(b"%s\r\ncontent-length: %d\r\n\r\n%s" % (head, len(body), body))
+        await stream.receive_some()  # closing on an unread request would reset the connection
+
+
 async def serve_http(
     handler: Handler,
     listener: socket.socket,
     certificate: Certificate | None = None,
     is_direct: Choice = names_sandbox,
+    most_connections: int = 1 << 20,
 ) -> None:
     """Until cancelled, which drops every connection."""
+    # Half of the descriptors are left for sandboxes, which a flood of connections must not starve.
+    connections, most = 0, min(most_connections, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 2)
 
     async def application(scope: Any, receive: ASGIReceiveCallable, send: ASGISendCallable) -> None:
         async with open_exchange(scope, receive, send) as exchange:
@@ -79,7 +94,13 @@ async def serve_http(
             await _Connection(wrapper, settings, WorkerContext(None), LifespanState({}), carrier).run()
 
     async def attend(stream: trio.SocketStream) -> None:
+        nonlocal connections
+        connections += 1
         try:
+            if connections > most:
+                if not certificate:  # a handshake would cost what the limit saves
+                    await _turn_away(stream, most)
+                return
             with suppress(OSError):  # a peer that vanishes must not leave its streams attached for ever
                 stream.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             if certificate:
@@ -91,6 +112,8 @@ async def serve_http(
                 await through_hypercorn(stream, wire)
         except Exception as error:
             log.warning("dropped a connection", error=repr(error))
+        finally:
+            connections -= 1
 
     _replace_classes()
     wrapper, settings = ASGIWrapper(application), _settings()

@@ -69,6 +69,10 @@ class Capacity:
         return len(self._starting)
 
     @property
+    def is_short_of_disk(self) -> bool:
+        return self._disk_left < 0
+
+    @property
     def room(self) -> int:
         """About how many more it would admit."""
         config = self._host.config

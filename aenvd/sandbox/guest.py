@@ -11,6 +11,7 @@ from attrs import evolve, frozen
 from aenvd.errors import InvalidRequest, Unauthenticated
 from aenvd.snap.manifest import Defaults
 from aenvd.strict import shown
+from aenvd.tasks import in_thread
 from aenvd.vm.filesystem import Filesystem, Owner
 from aenvd.vm.link import GuestOsError, Link
 from aenvd.vm.processes import Attachment, Command, Processes
@@ -97,8 +98,10 @@ class Guest:
 
     async def accounts(self) -> Accounts:
         """Read each time, since the guest may have changed them."""
-        accounts = Accounts(*await self.files.read_small(_ACCOUNT_FILES))
-        self._remembered = accounts if sum(map(len, accounts.contents)) <= _WORTH_REMEMBERING else None
+        contents = await self.files.read_small(_ACCOUNT_FILES)
+        is_small = sum(len(each or b"") for each in contents) <= _WORTH_REMEMBERING
+        accounts = Accounts(*contents) if is_small else await in_thread(Accounts, *contents)
+        self._remembered = accounts if is_small else None
         return accounts
 
     async def session(self, user: str | None = None) -> "Session":

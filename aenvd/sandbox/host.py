@@ -75,9 +75,7 @@ async def open_host(config: Config, claim: Claim, kit: Kit) -> AsyncIterator[Hos
     """The block workers stop when the block ends, so every instance must have ended by then."""
     sources = Sources(config)
     await in_thread(sources.objects.check)
-    store = Store(
-        config.path(config.orchestrator.persisted_sandbox_store_path) / "layers", sources, claim.node_id
-    )
+    store = Store(config.sandbox_store / "layers", sources, claim.node_id)
     mark = None
     if uses_ublk(config):
         mark = int.from_bytes(hashlib.sha256(f"{claim.node_id} {config.home}".encode()).digest()[:8])
@@ -102,7 +100,7 @@ async def open_host(config: Config, claim: Claim, kit: Kit) -> AsyncIterator[Hos
         berths = Berths(
             config, claim.runtime, kit.folder / "launcher", network, staging, claim.cgroups, pools
         )
-        async with aclosing(views), aclosing(Hooks(config.custom_extension)) as hooks:
+        async with aclosing(store), aclosing(views), aclosing(Hooks(config.custom_extension)) as hooks:
             yield Host(
                 config, claim, kit, store, devices, views, network, staging, volumes, hooks, pools, berths
             )

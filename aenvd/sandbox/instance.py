@@ -1,14 +1,16 @@
 """One run of a VM. Here is the one capture, of which every pause, snapshot and fork is made."""
 
+import math
 import os
 import secrets
 from contextlib import suppress
 from pathlib import Path
 
+import trio
 from attrs import define, evolve, field
 
 from aenvd import metrics
-from aenvd.errors import TooLarge, VmError
+from aenvd.errors import AenvError, GuestError, TooLarge, VmError
 from aenvd.files import MIB, opened, opened_untrusted, storage_errors, write_at
 from aenvd.sandbox.guest import Guest
 from aenvd.sandbox.host import Host, compatibility
@@ -25,6 +27,7 @@ from aenvd.vm.jail import Jail
 from aenvd.vm.machine import Diff, Machine, Vmm
 
 _DEVICE_STATE_LIMIT = 64 * MIB
+_HURRIED_SECONDS = 5
 
 
 def _store_diff(diff: Diff, size: int, target: Path) -> None:
@@ -66,6 +69,8 @@ class Instance:
     _staged: list[tuple[str, Diff]] = field(init=False, factory=list)
     _on_template: bool = field(init=False)
     ballooned_mib: int = field(init=False)  # by the balloon controller
+    _syncing: trio.CancelScope = field(init=False, factory=trio.CancelScope)
+    _give_up_at: float = field(init=False, default=math.inf)
 
     def __attrs_post_init__(self) -> None:
         origin = self._last
@@ -77,6 +82,12 @@ class Instance:
     @property
     def writable(self) -> tuple[str, ...]:
         return tuple(disk.writable for disk in self._disks)
+
+    def written(self) -> int:
+        """What its writable layers take on the host's disk. It blocks."""
+        with suppress(FileNotFoundError):
+            return sum(self._host.store.local_path(name).stat().st_blocks * 512 for name in self.writable)
+        return 0
 
     def sealed_disks(self) -> Snapshot:
         """With `writable`, all that is needed to recover the disks after a crash."""
@@ -99,6 +110,7 @@ class Instance:
 
     async def capture(self, holder: Holder, *, carry_on: bool = True) -> Snapshot:
         """The guest's memory and disks as they are now, in `holder`. On failure the guest runs on, whole."""
+        self._check_room()
         name = secrets.token_hex(4)
         state = f"/{IN_MEMORY}/{name}.state"
         with (
@@ -129,7 +141,12 @@ class Instance:
         holder.add(snapshot.blobs())
         return snapshot
 
+    def _check_room(self) -> None:
+        for export in self.exports:
+            export.fault.check_room()
+
     async def halt(self) -> None:
+        self._check_room()
         await self._mounts.hold()
         await self.vm.pause()
 
@@ -161,20 +178,36 @@ class Instance:
         saved = (self.stacks[-1], await store.local_blob(name), self._modules, compatibility(self._vmm))
         return Memory(*saved, self._on_template, self.ballooned_mib, self._mounts.ids_by_path)
 
+    def hurry(self) -> None:
+        """A kill or a shutdown is waiting, and the guest may be stalling on purpose."""
+        self._give_up_at = self._syncing.deadline = min(
+            self._give_up_at, trio.current_time() + _HURRIED_SECONDS
+        )
+
+    async def _sync(self, action: Sync) -> None:
+        with trio.CancelScope(deadline=self._give_up_at) as self._syncing:
+            return await self.guest.files.sync(action)
+        self._give_up_at = trio.current_time() + 1  # for the thaw
+        raise GuestError("the guest did not write out its files before it had to be stopped")
+
     async def capture_disks(self, holder: Holder, *, at_once: bool = False) -> Snapshot:
         """The disks alone, whole: the guest first writes out what it has cached. It runs on afterwards.
 
         With `at_once` its programs get no more time to write, and so wait longer.
         """
+        self._check_room()
         if not at_once:
-            await self.guest.files.sync(Sync.FLUSH)
-        await self.guest.files.sync(Sync.FREEZE)
+            await self._sync(Sync.FLUSH)
         try:
+            await self._sync(Sync.FREEZE)
             if at_once:
-                await self.guest.files.sync(Sync.FLUSH)  # only the root is frozen
+                await self._sync(Sync.FLUSH)  # only the root is frozen
             await self.seal_disks()
-        finally:
-            await despite_cancellation(self.guest.files.sync(Sync.THAW))
+        except BaseException:
+            with suppress(AenvError):  # a freeze that seemed to fail may still have happened
+                await despite_cancellation(self._sync(Sync.THAW))
+            raise
+        await despite_cancellation(self._sync(Sync.THAW))
         snapshot = self._next_snapshot(None)
         holder.add(snapshot.blobs())
         return snapshot

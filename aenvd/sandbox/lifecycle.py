@@ -30,6 +30,7 @@ class Cause(StrEnum):
     RETENTION = auto()
     SHUTDOWN = auto()
     MEMORY_PRESSURE = auto()
+    DISK_PRESSURE = auto()
     MOVED = auto()
     GUEST_PANIC = auto()
     GUEST_SHUTDOWN = auto()

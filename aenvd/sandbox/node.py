@@ -256,6 +256,8 @@ class Node:
     def begin_draining(self) -> None:
         """Start nothing more, and end the work that could take long."""
         self._draining.set()
+        for sandbox in self.registry.running():
+            sandbox.hurry()
 
     @asynccontextmanager
     async def unless_draining(self) -> AsyncIterator[None]:
@@ -286,8 +288,7 @@ class Node:
 async def open_node(host: Host) -> AsyncIterator[Node]:
     """Yields once `base` can be started. Drain it before leaving, or running sandboxes lose their memory."""
     store = host.store
-    folder = host.config.path(host.config.orchestrator.persisted_sandbox_store_path)
-    with store.holder() as holder, closing(await in_thread(Records, folder)) as records:
+    with store.holder() as holder, closing(await in_thread(Records, host.config.sandbox_store)) as records:
         base = await install_base(host, holder)
         vmm = await choose_vmm(host, base)
         # The chores' nursery is the outer one, as a supervisor may ask for a chore at any time.
@@ -299,7 +300,12 @@ async def open_node(host: Host) -> AsyncIterator[Node]:
             supervisors.start_soon(_every, _TIDYING_INTERVAL, node._forget_old_records)
             steward = Steward(host, node.capacity, node.registry.running)
             supervisors.start_soon(steward.keep_sampling)
-            for look in (node._attend_to_the_due, steward.watch_memory, steward.tend_balloons):
+            for look in (
+                node._attend_to_the_due,
+                steward.watch_memory,
+                steward.watch_disk,
+                steward.tend_balloons,
+            ):
                 supervisors.start_soon(_every, _LOOKING_INTERVAL, look)
             holder.keep_only(
                 [*(await restorable(host, vmm, base, holder)).blobs(), host.kit.contents.modules]

@@ -12,8 +12,9 @@ from typing import Any, Literal
 from attrs import Factory, frozen
 
 from aenvd import formats
-from aenvd.errors import DiskFull, StorageError
+from aenvd.errors import DataLost, DiskFull, StorageError
 from aenvd.files import flush, storage_errors
+from aenvd.log import log
 from aenvd.sandbox.lifecycle import Cause, State
 from aenvd.sandbox.mounts import VolumeMount
 from aenvd.snap.catalog import random_id
@@ -132,11 +133,19 @@ class Point:
     id: str = Factory(random_id)
 
 
+def stop_statement(sandbox: str, stop: Stop) -> Statement:
+    return "INSERT INTO stops VALUES (?, ?, ?)", (sandbox, stop.at.timestamp(), formats.encode(stop))
+
+
+def database_path(folder: Path) -> Path:
+    return folder / "sandboxes.db"
+
+
 class Records:
     """Calls block. A write survives a crash at once, and a power loss after `flush`."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "sandboxes.db"
+        self._path = database_path(folder)
         self._lock = threading.Lock()
         with self._errors():
             self._database = sqlite3.connect(self._path, check_same_thread=False)
@@ -158,12 +167,29 @@ class Records:
             yield self._database
 
     def load(self) -> list[Record]:
-        rows = self.query("SELECT id, record FROM sandboxes")
-        return [formats.decode(Record, stored, f"the record of sandbox {id}") for id, stored in rows]
+        """One that is corrupt ends its own sandbox, and keeps no other from loading."""
+        records = []
+        for id, stored in self.query("SELECT id, record FROM sandboxes"):
+            try:
+                records.append(formats.decode(Record, stored, f"the record of sandbox {id}"))
+            except DataLost as error:
+                log.error("a sandbox is lost", error=str(error))
+                stop = stop_statement(id, Stop(Cause.STORAGE, State.GONE, str(error)))
+                self.save(None, None, {}, [("DELETE FROM sandboxes WHERE id = ?", (id,)), stop])
+        return records
 
     def load_points(self) -> list[Point]:
-        rows = self.query("SELECT id, record FROM points")
-        return [formats.decode(Point, stored, f"the record of point {id}") for id, stored in rows]
+        """A bare point stands in for one that is corrupt."""
+        points = []
+        for id, stored in self.query("SELECT id, record FROM points"):
+            try:
+                points.append(formats.decode(Point, stored, f"the record of point {id}"))
+            except DataLost as error:
+                log.error("a point of a lineage is lost", error=str(error))
+                self.query("DELETE FROM points WHERE id = ?", id)
+        known = {point.id for point in points}
+        named = {id for point in points for id in (point.parent, point.start) if id}
+        return points + [Point("template", deleted=True, id=id) for id in named - known]
 
     def query(self, sql: str, *parameters: object) -> list[Any]:
         with self._transaction() as database:
@@ -187,8 +213,7 @@ class Records:
                 else:
                     database.execute(f"DELETE FROM {table} WHERE id = ?", (id,))
             if record and stop:
-                row = (record.id, stop.at.timestamp(), formats.encode(stop))
-                database.execute("INSERT INTO stops VALUES (?, ?, ?)", row)
+                database.execute(*stop_statement(record.id, stop))
             for statement in also:
                 database.execute(*statement)
 

@@ -126,6 +126,9 @@ async def running_instance(
     kind, memory = Kind(vmm, shape_of(origin, host.devices.uses_ublk)), origin.memory
     async with AsyncExitStack() as leases:
         await host.devices.prefetch(origin)
+        with metrics.phase("check"):
+            files = host.store.in_place(origin.blobs()) if host.config.snapshot.check_layers else []
+            checks = await host.store.soundness.begin(files)
         with metrics.phase("berth"):
             lease = host.berths.for_restore if memory else host.berths.for_boot
             berth = await leases.enter_async_context(lease(kind))
@@ -152,6 +155,7 @@ async def running_instance(
 
         leases.push_async_callback(jail.kill)  # before its files are taken away
         watchers = await leases.enter_async_context(background())
+        watchers.start_soon(host.store.soundness.watch, checks)
         for export in exports:
             watchers.start_soon(export.fault.raise_when_set)
         for disk in disks:

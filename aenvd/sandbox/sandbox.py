@@ -228,7 +228,21 @@ class Sandbox(Movable):
                     await self._pause(Cause.MEMORY_PRESSURE, detail=detail)
                 await self._end_instance()
 
+    async def written(self) -> int:
+        return await in_thread(self._running.instance.written) if self.is_running else 0
+
+    async def stop_writing(self, detail: str) -> None:
+        """Pause it before it fills the node's disk. Only a resume that is admitted wakes it."""
+        async with self._turn():
+            if self.is_running:
+                await self._pause(Cause.DISK_PRESSURE, detail=detail)
+
+    def hurry(self) -> None:
+        if self.is_running:
+            self._running.instance.hurry()
+
     async def kill(self) -> None:
+        self.hurry()
         async with self._turn(Action.KILL):
             with metrics.operation("kill"):
                 await self._delete(Cause.KILLED)

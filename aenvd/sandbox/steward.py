@@ -19,6 +19,7 @@ _SAMPLES_A_SECOND = 50
 _IDLE_AFTER, _IDLE_SAMPLING_FACTOR = 15, 12
 _BUSY_CPU_PERCENT = 10
 _RELIEF_MARGIN = 1.25  # pressure ends this far above the watermark at which it began
+_WRITES_ALLOWED = 16 * MIB
 _AT_ONCE = 8
 _BALLOON_SECONDS, _BALLOON_STEP_MIB, _BALLOON_RESPITE = 10, 256, 30
 _GUEST_RESERVE_MIB = 96
@@ -43,6 +44,7 @@ class Steward:
         self._host, self._capacity, self._settings = host, capacity, host.config.memory
         self._running = running
         self._pressed = False
+        self._written: WeakKeyDictionary[Sandbox, int] = WeakKeyDictionary()  # when the disk ran short
         self._spared_until: WeakKeyDictionary[Sandbox, float] = WeakKeyDictionary()
         self._tended_at: WeakKeyDictionary[Sandbox, float] = WeakKeyDictionary()
 
@@ -97,6 +99,22 @@ class Steward:
             await sandbox.shelve(detail, even_if_in_use=desperate)
         except AenvError as error:
             log.error("could not pause a sandbox to free memory", sandbox=sandbox.id, error=str(error))
+
+    async def watch_disk(self) -> None:
+        """One look. Once the disk could only just hold every pause, the heavy writers are paused."""
+        if not self._capacity.is_short_of_disk:
+            self._written.clear()
+            return
+        for sandbox in self._running():
+            written = await sandbox.written()
+            self._written[sandbox] = least = min(self._written.get(sandbox, written), written)
+            if written - least > _WRITES_ALLOWED:
+                try:
+                    await sandbox.stop_writing(
+                        f"it had written {written // MIB} MiB, and the node's disk is nearly full"
+                    )
+                except AenvError as error:
+                    log.error("could not pause a heavy writer", sandbox=sandbox.id, error=str(error))
 
     async def tend_balloons(self) -> None:
         """One round of the balloon controller."""

@@ -4,7 +4,8 @@ import ctypes
 import errno
 import itertools
 import os
-from ctypes import POINTER, c_char_p, c_int, c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from collections.abc import Callable
+from ctypes import POINTER, c_bool, c_char_p, c_int, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -17,10 +18,11 @@ class Source(ctypes.Structure):
 
 
 _Reader = ctypes.CFUNCTYPE(c_int, c_int64, c_void_p, c_uint64, c_uint64)
+_Waiter = ctypes.CFUNCTYPE(c_bool, c_void_p)
 _SOURCE = POINTER(Source)
 # Each result, and then the arguments.
 _FUNCTIONS: dict[str, tuple[Any, ...]] = {
-    "set_reader": (None, _Reader),
+    "set_callbacks": (None, _Reader, _Waiter),
     "layers_new": (c_void_p, c_uint64),
     "layers_free": (None, c_void_p),
     "layers_add": (c_int, c_void_p, _SOURCE, c_char_p, c_uint64, c_uint64),
@@ -66,8 +68,10 @@ class Engine:
                 function.errcheck = _checked
         self._handles = itertools.count(1)
         self._lent: dict[int, File] = {}
-        self._reader = _Reader(self._read)
-        self.c.set_reader(self._reader)
+        # By stack: waits a little while the host's disk is full, and says whether to try again.
+        self.waits_for_room: dict[int, Callable[[], bool]] = {}
+        self._callbacks = _Reader(self._read), _Waiter(lambda stack: self.waits_for_room.get(stack, bool)())
+        self.c.set_callbacks(*self._callbacks)
 
     def lend(self, file: File) -> Source:
         """The library reads a plain file itself, and calls back for any other until `take_back`."""

@@ -1,5 +1,6 @@
 """A file in a store far away, read a chunk at a time through the cache."""
 
+import math
 import threading
 import time
 from collections import defaultdict
@@ -18,6 +19,7 @@ _TRACED_CHUNKS = 2048
 _STREAK_BEFORE_READING_AHEAD = 4
 _LONGEST_RUN = 16
 _LONGEST_PAUSE = 2
+_ROOM_FOUND_AFTER = 2
 
 # Apart, so that a guest that waits never queues behind guesses.
 _demanded = ThreadPoolExecutor(64, "fetch")
@@ -36,6 +38,7 @@ class Reader:
         self._seconds = seconds
         self._report: Callable[[str], None] | None = None
         self._abandoned = threading.Event()
+        self._first_without_room = self._last_without_room = -math.inf
 
     def serve_guest(self, seconds: float, report: Callable[[str], None]) -> None:
         """A guest must never see a failed read. So from now on one is reported, and waits for `abandon`."""
@@ -53,6 +56,17 @@ class Reader:
             self._report(why)
             self._abandoned.wait()
         raise StorageError(why)
+
+    def wait_for_room(self) -> bool:
+        """Between a guest's tries at a write to a full disk. False once it has been abandoned."""
+        if time.monotonic() - self._last_without_room > _ROOM_FOUND_AFTER:
+            self._first_without_room = time.monotonic()
+        if time.monotonic() - self._first_without_room > self._seconds:
+            with suppress(StorageError):
+                self._fail(f"a write waited {self._seconds:g} s for room on the node's disk")
+        self._abandoned.wait(0.1)
+        self._last_without_room = time.monotonic()
+        return not self._abandoned.is_set()
 
     def wait_for(self, fetching: Future[bytes], again: Callable[[], Future[bytes]]) -> bytes:
         give_up, pause, last_fault = time.monotonic() + self._seconds, 0.05, "it has not answered"

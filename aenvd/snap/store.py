@@ -17,6 +17,7 @@ from aenvd.snap.blobs import Blobs, Hashed, blob_key, hash_file
 from aenvd.snap.catalog import Catalog, Derived
 from aenvd.snap.collector import Collector
 from aenvd.snap.manifest import DIGEST_PREFIX, Blob, Snapshot
+from aenvd.snap.soundness import Place, Soundness, check_file, note_sum
 from aenvd.snap.sources import Location, Sources
 from aenvd.snap.uploads import Uploads
 from aenvd.snap.writable import LOG_SUFFIX, log_path
@@ -73,6 +74,7 @@ class Store:
         self.holds: Counter[str] = Counter()
         self.catalog = Catalog(objects)
         self.on_use: Callable[[Iterable[str]], None] = lambda _: None  # told of the repository's blobs
+        self.soundness = Soundness()
         self._folder = folder
         self._objects = objects
         self._blobs = Blobs(objects, node)
@@ -86,6 +88,12 @@ class Store:
         self._sweeping = trio.Lock()
         self._deriving: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
         self._released, self._collection_wanted = trio.Event(), trio.Event()
+
+    async def aclose(self) -> None:
+        self.soundness.close()
+
+    def in_place(self, blobs: Iterable[Blob]) -> list[Place]:
+        return [(blob, path) for blob in blobs if (path := self.locate(blob).path)]
 
     def holder(self) -> Holder:
         return Holder(self)
@@ -121,8 +129,10 @@ class Store:
         """Make the local ones survive a power loss."""
         names = {blob.name for blob in blobs if blob.is_local} - self._flushed
         with storage_errors("flush layers"):
-            for path in [*map(self.local_path, names), self._folder]:
+            for path in map(self.local_path, names):
+                await in_thread(note_sum, path)
                 await in_thread(flush, path)
+            await in_thread(flush, self._folder)
         self._flushed |= names
 
     async def local_names(self) -> set[str]:
@@ -157,6 +167,8 @@ class Store:
         for blob in snapshot.blobs():
             if blob.is_local:
                 if blob.name not in self._hashed:
+                    # Or it would get a digest that vouches for its corruption.
+                    await in_thread(check_file, blob, self.local_path(blob.name))
                     self._hashed[blob.name] = await in_thread(hash_file, self.local_path(blob.name))
                 published[blob] = await self.publish_file(
                     self.local_path(blob.name), holder, self._hashed[blob.name]

@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -51,6 +52,10 @@ class Worker:
         locations = [formats.from_plain(Location, layer) for layer in layers]
         return self._sources.open_layers(locations, reader or Reader(BRIEF_PATIENCE), undo)
 
+    def _wait_for_room(self, key: str, reader: Reader) -> bool:
+        self._send({"full": key})
+        return reader.wait_for_room()
+
     def ping(self) -> None:
         pass
 
@@ -64,6 +69,8 @@ class Worker:
             stack = Stack(self._engine, files, Path(writable) if writable else None, size)
             undo.pop_all()
             undo.callback(stack.close)
+            self._engine.waits_for_room[stack.pointer] = partial(self._wait_for_room, key, reader)
+            undo.callback(self._engine.waits_for_room.pop, stack.pointer)
             if device is None:
                 node: int | None = self._engine.c.fuse_add(stack.pointer, owner)
                 undo.callback(self._engine.c.fuse_remove, node)

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import os
 import socket
 import subprocess
@@ -23,7 +24,7 @@ from aenvd.tasks import Lines, background, despite_cancellation, in_thread
 FUSE_DEVICE = Path("/dev/fuse")
 
 _PING_INTERVAL = 5
-_STALL_LIMIT = 60
+_WAITING_SECONDS = 0.5
 
 
 class Fault:
@@ -31,7 +32,13 @@ class Fault:
 
     def __init__(self) -> None:
         self.why = ""
+        self.full_at = -math.inf  # when a write last found the host's disk full
         self._happened = trio.Event()
+
+    def check_room(self) -> None:
+        """A VMM cannot be stopped while one of its writes waits."""
+        if trio.current_time() - self.full_at < _WAITING_SECONDS:
+            raise DiskFull("the node's disk is full, and the sandbox is waiting to write to it")
 
     def set(self, why: str) -> None:
         self.why = self.why or why
@@ -78,7 +85,9 @@ class WorkerProcess:
         try:
             async with self._process(config), background() as tasks:
                 tasks.start_soon(self._receive_replies, tasks.cancel_scope)
-                tasks.start_soon(self._watch_for_stall, tasks.cancel_scope)
+                tasks.start_soon(
+                    self._watch_for_stall, tasks.cancel_scope, config.block.worker_stall_limit_secs
+                )
                 await self.retired.wait()
         except StorageError as error:
             log.error("block worker failed", error=str(error))
@@ -120,24 +129,35 @@ class WorkerProcess:
                 self.folder.rmdir()
 
     async def _receive_replies(self, lifetime: trio.CancelScope) -> None:
-        with suppress(trio.BrokenResourceError):
+        with suppress(trio.BrokenResourceError, trio.ClosedResourceError):
             async for line in Lines(self._control):
                 reply = json.loads(line)
                 if fault := self.faults.get(reply.get("broken")):
                     fault.set(reply["why"])
+                elif fault := self.faults.get(reply.get("full")):
+                    fault.full_at = trio.current_time()
                 elif channel := self._waiting.get(reply.get("id")):
                     channel.send_nowait(reply)
         log.error("block worker exited")
         lifetime.cancel()
 
-    async def _watch_for_stall(self, lifetime: trio.CancelScope) -> None:
-        while True:
-            await trio.sleep(_PING_INTERVAL)
-            with trio.move_on_after(_STALL_LIMIT) as waiting:
-                await self.call("ping")
-            if waiting.cancelled_caught:
-                log.error("block worker stalled", seconds=_STALL_LIMIT)
-                lifetime.cancel()
+    async def _watch_for_stall(self, lifetime: trio.CancelScope, limit: float) -> None:
+        async with background() as tasks:
+            while True:
+                await trio.sleep(min(_PING_INTERVAL, limit))
+                # In a task of its own, since a frozen worker can hold up even the sending.
+                tasks.start_soon(self._ping, answered := trio.Event())
+                with trio.move_on_after(limit):
+                    await answered.wait()
+                if not answered.is_set():
+                    log.error("block worker stalled", seconds=limit)
+                    self._control.socket.close()
+                    lifetime.cancel()
+
+    async def _ping(self, answered: trio.Event) -> None:
+        with suppress(StorageError):
+            await self.call("ping")
+        answered.set()
 
 
 class Workers:

@@ -1,18 +1,24 @@
 """A guest's files, as its agent sees them. Every call runs as root."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from enum import IntEnum
-from typing import NamedTuple
+from itertools import islice
+from typing import NamedTuple, TypeVar
 
 from attrs import frozen
 
 from aenvd.errors import GuestError
+from aenvd.tasks import in_thread
 from aenvd.vm.link import Call, GuestOsError, Link, patience
 from aenvd.vm.wire import CHUNK_SIZE, Fields, Request, encode_fields
 
 _TO_THE_END = (1 << 64) - 1
 _SMALL_FILE_LIMIT = 2 << 20
+_MOST_ATTRIBUTES = 1024
+_QUICK_BYTES = 64 << 10
+
+Item = TypeVar("Item")
 
 
 class Owner(NamedTuple):
@@ -38,6 +44,15 @@ class Entry:
     link_target: str
     attributes: Mapping[str, bytes]  # the extended ones under `user.`
 
+    @property
+    def weight(self) -> int:
+        """About what it takes in memory, beyond what any entry does."""
+        return (
+            len(self.path)
+            + len(self.link_target)
+            + sum(100 + len(a) + len(b) for a, b in self.attributes.items())
+        )
+
     @classmethod
     def read(cls, fields: Fields) -> "Entry":
         path, mode, size = fields.text(), fields.number() & 0xFFFF, fields.number()
@@ -46,7 +61,7 @@ class Entry:
             (fields.number(signed=True), fields.number()),
         )
         followed_mode, target = fields.number() & 0xFFFF, fields.text()
-        attributes = {name: fields.data() for name in iter(fields.text, "")}
+        attributes = {name: fields.data() for name in islice(iter(fields.text, ""), _MOST_ATTRIBUTES)}
         return cls(path, mode, size, owner, *modified, followed_mode, target, attributes)
 
 
@@ -94,6 +109,12 @@ class Watch:
         return Event.read(item)
 
 
+async def _each(read: Callable[[Fields], Item], items: list[Fields]) -> list[Item]:
+    """A long answer is read aside, so that it holds up nobody else."""
+    is_long = sum(item.size for item in items) > _QUICK_BYTES
+    return await in_thread(list, map(read, items)) if is_long else list(map(read, items))
+
+
 class Filesystem:
     """Paths are absolute. Methods raise GuestOsError. Parents that they make belong to `owner`."""
 
@@ -105,7 +126,7 @@ class Filesystem:
 
     async def children(self, path: str) -> list[Entry]:
         async with self._link.call(Request.LIST, path, subject=path) as call:
-            return [Entry.read(item) for item in await call.remaining_items()]
+            return await _each(Entry.read, await call.remaining_items())
 
     async def make_directories(self, path: str, owner: Owner) -> Entry:
         return Entry.read(await self._link.ask(Request.MAKE_DIRECTORIES, path, owner, subject=path))
@@ -184,7 +205,7 @@ class Filesystem:
     async def watcher_events(self, watcher: int) -> tuple[bytes, list[Event]]:
         """Its label, and its events since the last call."""
         async with self._link.call(Request.WATCH_EVENTS, watcher, subject=f"watcher {watcher}") as call:
-            events = [Event.read(item) for item in await call.remaining_items()]
+            events = await _each(Event.read, await call.remaining_items())
             return call.result.data(), events
 
     async def remove_watcher(self, watcher: int) -> None:

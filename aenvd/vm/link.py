@@ -38,8 +38,9 @@ _CONNECT_SECONDS = 60
 _PING_SECONDS = 10
 _CONNECTION_LIMIT = 1024
 _IDLE_CONNECTIONS = 4
-_ITEMS_LIMIT = 32 << 20
-_ITEM_OVERHEAD = 64
+_ITEMS_LIMIT = 64 << 20
+_ITEM_OVERHEAD = 256
+_FRAMES_IN_A_TURN = 64
 _GET_FLAGS, _RUNNING = 0x8913, 0x40  # SIOCGIFFLAGS and IFF_RUNNING
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
@@ -71,6 +72,7 @@ class Call:
         self.result = Fields(b"")
         self.finished = False
         self._link, self._subject = link, subject
+        self._frames = 0
 
     async def send(self, kind: Request, payload: bytes) -> None:
         try:
@@ -80,6 +82,9 @@ class Call:
 
     async def item(self) -> Fields | None:
         """The next item, or None once `result` is set. Safe to cancel and call again."""
+        self._frames += 1
+        if not self._frames % _FRAMES_IN_A_TURN:  # one read can hold tens of thousands
+            await trio.lowlevel.checkpoint()
         while (frame := self.decoder.next_frame()) is None:
             try:
                 data = await self.stream.receive_some(1 << 18)

@@ -46,9 +46,9 @@ def test_the_network_cannot_be_built(new_daemon, tmp_path):
 @pytest.mark.parametrize(
     ("part", "cause"),
     [
-        (lambda build: build["disks"][0]["layers"][-1], "cannot be opened"),
-        (lambda build: build["memory"]["layers"][-1], "cannot be opened"),
-        (lambda build: build["memory"]["device_state"], "the VMM exited"),
+        (lambda build: build["disks"][0]["layers"][-1], "is corrupt"),
+        (lambda build: build["memory"]["layers"][-1], "is corrupt"),
+        (lambda build: build["memory"]["device_state"], "is corrupt"),
     ],
     ids=["disk", "memory", "device state"],
 )

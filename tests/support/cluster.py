@@ -12,7 +12,6 @@ from tests.support.services import oss_settings
 SECRET = "cluster-secret-of-the-tests-" + "0" * 8
 HUB = "198.18.0.1"
 INTERVAL = 1
-SMALL_GUESTS = {"machine.vcpu_count": 1, "machine.mem_size_mib": 256}
 
 _numbers = itertools.count(2)
 

@@ -20,9 +20,9 @@ DISKS = os.environ.get("AENVD_TEST_DISKS", "fuse")
 KEY = "e2b_" + "0123456789" * 4
 # Two layers of emulation are slow.
 PATIENCE = 600 if IN_LAB else 60
+SMALL_GUESTS = {"machine.vcpu_count": 1, "machine.mem_size_mib": 256}
 _FOR_THE_LAB = {
-    "machine.vcpu_count": 1,
-    "machine.mem_size_mib": 256,
+    **SMALL_GUESTS,
     "machine.kernel_args": "mitigations=off norandmaps cryptomgr.notests",
     "pool.low_watermark": 1,
     "pool.high_watermark": 1,

@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -30,6 +31,12 @@ def is_worker(pid):
     return False
 
 
+def is_vmm(pid):
+    with suppress(*_GONE):
+        return Path(f"/proc/{pid}/comm").read_text().startswith(("qemu", "firecracker"))
+    return False
+
+
 def memory_bytes(pid, field):
     """A figure from the process's status, such as RssAnon."""
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
@@ -40,6 +47,19 @@ def _descriptors(pid):
         for link in Path(f"/proc/{pid}/fd").iterdir():
             with suppress(*_GONE):
                 yield os.readlink(link)
+
+
+def target(link):
+    with suppress(*_GONE):
+        return os.readlink(link)
+    return ""
+
+
+def links_in(namespace):
+    listing = subprocess.run(
+        ["nsenter", f"--net={namespace}", "ip", "-brief", "link"], capture_output=True, text=True
+    )
+    return [line.split()[0] for line in listing.stdout.splitlines()]
 
 
 def _unnumbered(name):

@@ -31,11 +31,14 @@ struct stack {
 };
 
 typedef int reader(int64_t handle, uint8_t *buffer, uint64_t position, uint64_t length);
+typedef bool waiter(struct stack *stack); /* for room on the host's disk; false to give up */
 static reader *read_in_python;
+static waiter *wait_in_python;
 
-void set_reader(reader *function)
+void set_callbacks(reader *read, waiter *wait)
 {
-    read_in_python = function;
+    read_in_python = read;
+    wait_in_python = wait;
 }
 
 struct layers *layers_new(uint64_t size)
@@ -229,16 +232,30 @@ int stack_splice(struct stack *stack, uint64_t offset, int pipe, uint64_t length
     return unlocked(stack, error);
 }
 
+/* A guest that saw a write fail would drop its data. Each write is safe to repeat. */
+static bool may_repeat(struct stack *stack, int error)
+{
+    return (error == -ENOSPC || error == -EDQUOT) && wait_in_python(stack);
+}
+
 int stack_write(struct stack *stack, uint64_t offset, const uint8_t *data, uint64_t length)
 {
-    int error = lock_for_changing(stack, offset, length);
-    return unlocked(stack, error ? error : writable_write(&stack->top, offset, data, length));
+    int error;
+    do {
+        error = lock_for_changing(stack, offset, length);
+        error = unlocked(stack, error ? error : writable_write(&stack->top, offset, data, length));
+    } while (may_repeat(stack, error));
+    return error;
 }
 
 int stack_discard(struct stack *stack, uint64_t offset, uint64_t length)
 {
-    int error = lock_for_changing(stack, offset, length);
-    return unlocked(stack, error ? error : writable_discard(&stack->top, offset, length));
+    int error;
+    do {
+        error = lock_for_changing(stack, offset, length);
+        error = unlocked(stack, error ? error : writable_discard(&stack->top, offset, length));
+    } while (may_repeat(stack, error));
+    return error;
 }
 
 int stack_has_changes(struct stack *stack)

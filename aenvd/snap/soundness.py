@@ -1,0 +1,141 @@
+"""Checks of the files that are opened in place, and so are not checked chunk by chunk as they are read.
+
+A file's quick checksum is an extended attribute of it. Where that is lacking, a blob's name is its digest.
+"""
+
+import errno
+import hashlib
+import mmap
+import os
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import trio
+from xxhash import xxh3_128
+
+from aenvd.errors import DataLost
+from aenvd.files import MIB, opened, storage_errors
+from aenvd.snap.manifest import DIGEST_PREFIX, Blob
+from aenvd.tasks import in_abandoned_thread, in_thread
+
+_ATTRIBUTE = "user.aenvd.xxh3"
+# A start waits for this much to be checked. The rest is checked while the guest runs.
+_WORTH_WAITING = 64 * MIB
+_REMEMBERED = 50_000
+_POLL_SECONDS = 0.2
+
+Place = tuple[Blob, Path]
+
+
+def _pieces(path: Path, *, cached: bool) -> Iterator[memoryview]:
+    try:
+        with opened(path, os.O_RDONLY | os.O_DIRECT * (not cached)) as fd:
+            buffer = memoryview(mmap.mmap(-1, MIB, flags=mmap.MAP_PRIVATE))
+            while (count := os.readv(fd, [buffer])) == MIB:
+                yield buffer
+            yield buffer[:count]
+    except OSError as error:
+        if cached or error.errno != errno.EINVAL:
+            raise
+        yield from _pieces(path, cached=True)  # the filesystem has no direct I/O
+
+
+def _noted_sum(path: Path) -> bytes | None:
+    with suppress(OSError):
+        return os.getxattr(path, _ATTRIBUTE)
+    return None
+
+
+def _quick_sum(path: Path, *, cached: bool) -> bytes:
+    quick = xxh3_128()
+    for piece in _pieces(path, cached=cached):
+        quick.update(piece)
+    return quick.digest()
+
+
+def note_sum(path: Path) -> None:
+    """Of a file that this node has just finished writing. It blocks."""
+    if _noted_sum(path) is None:
+        checksum = _quick_sum(path, cached=True)
+        with suppress(OSError):
+            os.setxattr(path, _ATTRIBUTE, checksum)
+
+
+def check_file(blob: Blob, path: Path) -> None:
+    """Raises StorageError. It blocks, and leaves a large file out of the page cache."""
+    cached, corrupt = blob.size <= _WORTH_WAITING, DataLost(f"layer {blob.name} is corrupt, in {path}")
+    with storage_errors(f"read layer {blob.name}"):
+        if path.stat().st_size != blob.size:
+            raise corrupt
+        noted = _noted_sum(path)
+        if noted and noted == _quick_sum(path, cached=cached):
+            return
+        if blob.is_local:
+            if noted:
+                raise corrupt
+            return
+        whole, quick = hashlib.sha256(), xxh3_128()
+        for piece in _pieces(path, cached=cached):
+            whole.update(piece)
+            quick.update(piece)
+    if DIGEST_PREFIX + whole.hexdigest() != blob.name:
+        raise corrupt
+    with suppress(OSError):
+        os.setxattr(path, _ATTRIBUTE, quick.digest())
+
+
+class _Version(NamedTuple):
+    inode: int
+    modified: int
+
+
+class Soundness:
+    """Each version of a file is checked once while the daemon runs."""
+
+    def __init__(self) -> None:
+        self._checks: OrderedDict[_Version, Future[None]] = OrderedDict()
+        self._small, self._large = ThreadPoolExecutor(4, "check"), ThreadPoolExecutor(1, "check-large")
+
+    def close(self) -> None:
+        for checkers in (self._small, self._large):
+            checkers.shutdown(wait=False, cancel_futures=True)
+
+    def _check(self, place: Place, version: _Version, *, soon: bool) -> Future[None]:
+        check = self._checks.pop(version, None)
+        if check is None or (
+            check.done() and check.exception() and not isinstance(check.exception(), DataLost)
+        ):
+            check = (self._small if soon else self._large).submit(check_file, *place)
+        self._checks[version] = check
+        if len(self._checks) > _REMEMBERED:
+            self._checks.popitem(last=False)
+        return check
+
+    async def begin(self, places: Sequence[Place]) -> list[Future[None]]:
+        """Raises what is known or soon found. Returns the checks that go on, for `watch`."""
+
+        def versions() -> list[_Version]:
+            with storage_errors("open a layer"):
+                return [_Version((status := path.stat()).st_ino, status.st_mtime_ns) for _, path in places]
+
+        budget, awaited, left = _WORTH_WAITING, list[Future[None]](), list[Future[None]]()
+        places = sorted(places, key=lambda place: place[0].size)
+        for place, version in zip(places, await in_thread(versions), strict=True):
+            known = self._checks.get(version)
+            budget -= 0 if known and known.done() else place[0].size
+            check = self._check(place, version, soon=budget >= 0)
+            (awaited if check.done() or budget >= 0 else left).append(check)
+        for check in awaited:
+            check.result() if check.done() else await in_abandoned_thread(check.result)
+        return left
+
+    @staticmethod
+    async def watch(checks: Sequence[Future[None]]) -> None:
+        for check in checks:
+            while not check.done():  # noqa: ASYNC110
+                await trio.sleep(_POLL_SECONDS)
+            check.result()

@@ -1,0 +1,61 @@
+"""Many cycles leave the node as they found it. AENVD_TEST_CYCLES sets how many."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support import leaks, marks
+from tests.support.daemon import SMALL_GUESTS, eventually, stored_bytes
+
+CYCLES = int(os.environ.get("AENVD_TEST_CYCLES", "8"))
+MIB = 1 << 20
+# A day's stops are kept on purpose: three to a cycle. SQLite's log grows to 4 MiB.
+_RECORDS = 5 * MIB + 1024 * CYCLES
+
+
+def _cycle(daemon):
+    mark = marks.set_mark(daemon, id := marks.create(daemon))
+    marks.ask(daemon, id, "pause")
+    marks.resume(daemon, id)
+    child = marks.fork(daemon, id)
+    assert marks.read_mark(daemon, child) == mark
+    marks.kill(daemon, id, child)
+
+
+def _namespaces(daemon):
+    """A slot that outlived its sandbox would keep its link to the router, whoever held it."""
+    held = [
+        each for each in Path(f"/proc/{daemon.process.pid}/fd").iterdir() if "net:[" in leaks.target(each)
+    ]
+    links = [leaks.links_in(each) for each in held]
+    return len(held), sum(name.startswith("slot") for names in links for name in names)
+
+
+def _use(daemon):
+    daemon.assert_nothing_leaked()
+    eventually(lambda: _namespaces(daemon)[1] == 0)
+    processes = [daemon.process.pid, *daemon.worker_pids()]
+    return {
+        "memory": sum(leaks.memory_bytes(pid, "RssAnon") for pid in processes),
+        "descriptors": sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in processes),
+        "mounts": len(Path(f"/proc/{daemon.process.pid}/mountinfo").read_text().splitlines()),
+        "namespaces": _namespaces(daemon)[0],
+        "disk": stored_bytes(daemon.home) - daemon.log_path.stat().st_size,
+    }
+
+
+@pytest.mark.timeout(300 + 10 * CYCLES)
+def test_memory_descriptors_mounts_namespaces_and_disk_stay_flat(new_daemon):
+    daemon, uses = new_daemon(SMALL_GUESTS), []
+    parts = 4 if CYCLES < 100 else 10
+    for part in range(1, parts + 1):
+        for _ in range(CYCLES // parts):
+            _cycle(daemon)
+        uses.append(_use(daemon))
+        print(f"after {part * (CYCLES // parts)} cycles: {uses[-1]}", flush=True)
+    growth = {name: uses[-1][name] - uses[0][name] for name in uses[0]}
+    assert growth["memory"] < 16 * MIB
+    assert growth["disk"] < _RECORDS
+    assert (growth["mounts"], growth["namespaces"]) == (0, 0)
+    assert growth["descriptors"] <= 2  # a client's idle connections

@@ -1,0 +1,89 @@
+"""Random bytes in a guest's memory and on its disk, which show whether it is as it should be.
+
+These go by plain HTTP, since the SDK would repeat a request that a fault had cut.
+"""
+
+import os
+from typing import NamedTuple
+
+import httpx
+
+from tests.support.daemon import PATIENCE
+
+_IN_MEMORY, _ON_DISK = "/dev/shm/mark", "/home/user/mark"
+
+
+class Mark(NamedTuple):
+    memory: bytes | None  # None after a boot
+    disk: bytes | None
+
+
+def _headers(daemon, id):
+    token = daemon.api.get(f"/sandboxes/{id}").raise_for_status().json()["envdAccessToken"]
+    return {"E2b-Sandbox-Id": id, "X-Access-Token": token}
+
+
+def _run(daemon, headers, script):
+    message = b'{"process": {"cmd": "/bin/sh", "args": ["-c", "%s"]}, "stdin": false}' % script.encode()
+    kind = {"Content-Type": "application/connect+json", "Authorization": "Basic cm9vdDo="}
+    body = b"\0" + len(message).to_bytes(4) + message
+    reply = daemon.api.post("/process.Process/Start", content=body, headers=headers | kind).raise_for_status()
+    if b'"exitCode":0,' not in reply.content:
+        raise httpx.ReadError(f"{script} did not succeed: {reply.content!r}")
+
+
+def set_mark(daemon, id, size=64 << 10):
+    """Its disk's part is synced, and is then in no cache of the guest's."""
+    mark, headers = Mark(os.urandom(size), os.urandom(size)), _headers(daemon, id)
+    for path, content in zip((_IN_MEMORY, _ON_DISK), mark, strict=True):
+        kind = {"Content-Type": "application/octet-stream"}
+        daemon.api.post(
+            "/files", params={"path": path}, content=content, headers=headers | kind
+        ).raise_for_status()
+    _run(
+        daemon, headers, f"sync && dd of={_ON_DISK} oflag=nocache conv=notrunc,fdatasync count=0 status=none"
+    )
+    return mark
+
+
+def read_mark(daemon, id):
+    def read(path):
+        reply = daemon.api.get("/files", params={"path": path}, headers=headers, timeout=PATIENCE)
+        return None if reply.status_code == 404 else reply.raise_for_status().content
+
+    headers = _headers(daemon, id)
+    return Mark(read(_IN_MEMORY), read(_ON_DISK))
+
+
+def create(daemon, template="base", **body):
+    reply = daemon.api.post("/sandboxes", json={"templateID": template, "timeout": 3600, **body})
+    return reply.raise_for_status().json()["sandboxID"]
+
+
+def ask(daemon, id, action, **body):
+    """Returns the JSON of a POST that succeeded."""
+    reply = daemon.api.post(f"/sandboxes/{id}/{action}", json=body).raise_for_status()
+    return reply.json() if reply.content else None
+
+
+def resume(daemon, id, **body):
+    ask(daemon, id, "connect", timeout=3600, **body)
+
+
+def fork(daemon, id, **body):
+    [child] = ask(daemon, id, "fork", timeout=3600, **body)
+    if "error" in child:
+        raise httpx.ReadError(child["error"]["message"])
+    return child["sandbox"]["sandboxID"]
+
+
+def kill(daemon, *ids):
+    for id in ids:
+        daemon.api.delete(f"/sandboxes/{id}").raise_for_status()
+
+
+def mark_of(daemon, template):
+    """As a sandbox made from it has it."""
+    mark = read_mark(daemon, id := create(daemon, template))
+    kill(daemon, id)
+    return mark

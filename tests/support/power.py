@@ -1,0 +1,49 @@
+"""A home on a real ext4 whose power can be cut: what has not reached its device is lost."""
+
+import fcntl
+import struct
+import subprocess
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+from aenvd import linux
+from aenvd.files import opened
+
+_SHUTDOWN, _WITHOUT_FLUSHING = 0x8004587D, 2  # EXT4_IOC_SHUTDOWN, EXT4_GOING_FLAGS_NOLOGFLUSH
+
+
+class Supply:
+    def __init__(self, folder):
+        self.home, self._image, self._boot = folder / "home", folder / "image", folder / "boot-id"
+        self.home.mkdir()
+        subprocess.run(
+            ["mke2fs", "-q", "-t", "ext4", self._image, "8G"], check=True, stdout=subprocess.DEVNULL
+        )
+        # A command under this sees the ID of the present boot.
+        show = f'mount --bind {self._boot} /proc/sys/kernel/random/boot_id && exec "$@"'
+        self.prefix = ["unshare", "--mount", "sh", "-c", show, "sh"]
+
+    def switch_on(self):
+        self._boot.write_text(f"{uuid.uuid4()}\n")
+        subprocess.run(["mount", "-o", "loop", self._image, self.home], check=True)
+
+    def cut(self):
+        with opened(self.home) as fd:
+            fcntl.ioctl(fd, _SHUTDOWN, struct.pack("I", _WITHOUT_FLUSHING))
+
+    def switch_off(self):
+        subprocess.run(["umount", self.home], check=True)
+
+
+@contextmanager
+def power_supply(folder):
+    """Its mounts are in a namespace of this thread's own, so that no other daemon keeps a copy of one."""
+    linux.unshare(linux.CLONE_NEWNS)
+    linux.mount("", Path("/"), flags=linux.MS_REC | linux.MS_SLAVE)
+    (supply := Supply(folder)).switch_on()
+    try:
+        yield supply
+    finally:
+        supply.switch_off()
+        (folder / "image").unlink()
