@@ -117,7 +117,7 @@ paths:
       responses:
         "200":
           description: By sandbox
-          content: {application/json: {schema: {required: [sandboxes], properties: {sandboxes: {additionalProperties: {$ref: "#/components/schemas/Metric"}}}}}}
+          content: {application/json: {schema: {type: object, required: [sandboxes], properties: {sandboxes: {additionalProperties: {$ref: "#/components/schemas/Metric"}}}}}}
         default: *error
   /sandboxes/{id}:
     parameters: [*id]
@@ -131,7 +131,7 @@ paths:
     parameters: [*id]
     post:
       summary: Resume a sandbox (201), or extend its life (200)
-      requestBody: {content: {application/json: {schema: {properties: {timeout: *count, memory: *flag}}}}}
+      requestBody: {content: {application/json: {schema: {type: object, properties: {timeout: *count, memory: *flag}}}}}
       responses: {"200": *handle, "201": *handle, default: *error}
   /sandboxes/{id}/connect: *connect
   /sandboxes/{id}/resume: *connect
@@ -139,25 +139,25 @@ paths:
     parameters: [*id]
     post:
       summary: Set the seconds that are left
-      requestBody: {required: true, content: {application/json: {schema: {required: [timeout], properties: {timeout: *count}}}}}
+      requestBody: {required: true, content: {application/json: {schema: {type: object, required: [timeout], properties: {timeout: *count}}}}}
       responses: *done
   /sandboxes/{id}/refreshes:
     parameters: [*id]
     post:
       summary: Extend a sandbox's life
-      requestBody: {content: {application/json: {schema: {properties: {duration: *count}}}}}
+      requestBody: {content: {application/json: {schema: {type: object, properties: {duration: *count}}}}}
       responses: *done
   /sandboxes/{id}/pause:
     parameters: [*id]
     post:
       summary: Pause a sandbox
-      requestBody: {content: {application/json: {schema: {properties: {memory: *flag, requireHealthyGuest: *flag, pausedRetentionSeconds: *count}}}}}
+      requestBody: {content: {application/json: {schema: {type: object, properties: {memory: *flag, requireHealthyGuest: *flag, pausedRetentionSeconds: *count}}}}}
       responses: *done
   /sandboxes/{id}/fork:
     parameters: [*id]
     post:
       summary: Fork a sandbox
-      requestBody: {content: {application/json: {schema: {properties: {count: *count, timeout: *count, checkpointID: *text, pointID: *text}}}}}
+      requestBody: {content: {application/json: {schema: {type: object, properties: {count: *count, timeout: *count, checkpointID: *text, pointID: *text}}}}}
       responses:
         "201":
           description: Each child, or why it did not start
@@ -174,7 +174,7 @@ paths:
     parameters: [*id]
     post:
       summary: Capture a sandbox on its node
-      requestBody: {content: {application/json: {schema: {properties: {name: {type: string, maxLength: 256}}}}}}
+      requestBody: {content: {application/json: {schema: {type: object, properties: {name: {type: string, maxLength: 256}}}}}}
       responses: {"201": *checkpoint, default: *error}
     get:
       summary: List its checkpoints, oldest first
@@ -190,7 +190,7 @@ paths:
     parameters: [*id]
     post:
       summary: Go back to a checkpoint, or to any point of its lineage
-      requestBody: {required: true, content: {application/json: {schema: {properties: {checkpointID: *text, pointID: *text, timeout: *count}}}}}
+      requestBody: {required: true, content: {application/json: {schema: {type: object, properties: {checkpointID: *text, pointID: *text, timeout: *count}}}}}
       responses: {"200": *handle, default: *error}
   /sandboxes/{id}/diff:
     get:
@@ -222,13 +222,13 @@ paths:
     parameters: [*id]
     put:
       summary: Replace a sandbox's egress policy
-      requestBody: {content: {application/json: {schema: {properties: {allowOut: *texts, denyOut: *texts, dnsServers: *texts, allow_internet_access: *flag}}}}}
+      requestBody: {content: {application/json: {schema: {type: object, properties: {allowOut: *texts, denyOut: *texts, dnsServers: *texts, allow_internet_access: *flag}}}}}
       responses: *done
   /sandboxes/{id}/paused-retention:
     parameters: [*id]
     put:
       summary: Set how long a pause is kept; null means for ever
-      requestBody: {content: {application/json: {schema: {properties: {pausedRetentionSeconds: &seconds {type: [integer, "null"]}}}}}}
+      requestBody: {content: {application/json: {schema: {type: object, properties: {pausedRetentionSeconds: &seconds {type: [integer, "null"]}}}}}}
       responses: *done
   /sandboxes/{id}/custom-extension-params:
     parameters: [*id]
@@ -241,20 +241,20 @@ paths:
     post:
       summary: Move a sandbox to another node of the cluster
       parameters: [*id]
-      requestBody: {content: {application/json: {schema: {properties: {nodeID: *text}}}}}
+      requestBody: {content: {application/json: {schema: {type: object, properties: {nodeID: *text}}}}}
       responses:
-        "200": {description: Where it is now, content: {application/json: {schema: {required: [sandboxID, nodeID], additionalProperties: *text}}}}
+        "200": {description: Where it is now, content: {application/json: {schema: {type: object, required: [sandboxID, nodeID], additionalProperties: *text}}}}
         default: *error
   /sandboxes/{id}/balloon:
     parameters: [*id]
     put:
       summary: Ask the guest to hand memory back
-      requestBody: {required: true, content: {application/json: {schema: {required: [amountMB], properties: {amountMB: *count}}}}}
+      requestBody: {required: true, content: {application/json: {schema: {type: object, required: [amountMB], properties: {amountMB: *count}}}}}
       responses: *done
     get:
       summary: How much it has handed back
       responses:
-        "200": {description: The amount, content: {application/json: {schema: {required: [actualMB], properties: {actualMB: *count}}}}}
+        "200": {description: The amount, content: {application/json: {schema: {type: object, required: [actualMB], properties: {actualMB: *count}}}}}
         default: *error
   /sandboxes/{id}/stops:
     parameters: [*id]
@@ -299,6 +299,7 @@ paths:
           content:
             application/json:
               schema:
+                type: object
                 required: [logs, logEntries]
                 properties:
                   logs: {type: array, items: {required: [timestamp, line]}}
@@ -315,14 +316,14 @@ paths:
     get:
       summary: A sandbox's events
       responses:
-        "200": &logs {description: Entries, content: {application/json: {schema: {required: [logs], properties: {logs: *logEntries}}}}}
+        "200": &logs {description: Entries, content: {application/json: {schema: {type: object, required: [logs], properties: {logs: *logEntries}}}}}
         default: *error
 
   /sandboxes/{id}/snapshots:
     parameters: [*id]
     post:
       summary: Take a snapshot
-      requestBody: {content: {application/json: {schema: {properties: {name: *text, memory: *flag, checkpointID: *text}}}}}
+      requestBody: {content: {application/json: {schema: {type: object, properties: {name: *text, memory: *flag, checkpointID: *text}}}}}
       responses: {"201": *snapshot, default: *error}
   /snapshots:
     get:
@@ -340,9 +341,9 @@ paths:
       summary: Push the root disk to a registry, as an overlaybd image
       requestBody:
         required: true
-        content: {application/json: {schema: {required: [image], properties: {image: *text, allowUnsynced: *flag, registry: {$ref: "#/components/schemas/Credentials"}}}}}
+        content: {application/json: {schema: {type: object, required: [image], properties: {image: *text, allowUnsynced: *flag, registry: {$ref: "#/components/schemas/Credentials"}}}}}
       responses:
-        "201": {description: Its name by digest, content: {application/json: {schema: {required: [imageRef], properties: {imageRef: *text}}}}}
+        "201": {description: Its name by digest, content: {application/json: {schema: {type: object, required: [imageRef], properties: {imageRef: *text}}}}}
         default: *error
 
   /images:
@@ -350,23 +351,23 @@ paths:
       summary: Upload an OCI layout, or an archive from docker save
       requestBody: {required: true, content: *bytes}
       responses:
-        "201": {description: A name for it, content: {application/json: {schema: {required: [image], properties: {image: *text}}}}}
+        "201": {description: A name for it, content: {application/json: {schema: {type: object, required: [image], properties: {image: *text}}}}}
         default: *error
   /v3/templates:
     post:
       summary: Ask for a build
       requestBody:
         required: true
-        content: {application/json: {schema: {properties: {name: *text, tags: *texts, cpuCount: *count, memoryMB: *count, diskSizeMB: *count, minFreeDiskMb: *count}}}}
+        content: {application/json: {schema: {type: object, properties: {name: *text, tags: *texts, cpuCount: *count, memoryMB: *count, diskSizeMB: *count, minFreeDiskMb: *count}}}}
       responses:
-        "202": {description: The build, content: {application/json: {schema: {required: [templateID, buildID, public, names, tags, aliases]}}}}
+        "202": {description: The build, content: {application/json: {schema: {type: object, required: [templateID, buildID, public, names, tags, aliases]}}}}
         default: *error
   /templates/{id}/files/{hash}:
     parameters: [*id, {name: hash, in: path, required: true, schema: *text}]
     get:
       summary: Where to upload a COPY's files
       responses:
-        "201": {description: A signed link, content: {application/json: {schema: {required: [present, url], properties: {present: *flag, url: *text}}}}}
+        "201": {description: A signed link, content: {application/json: {schema: {type: object, required: [present, url], properties: {present: *flag, url: *text}}}}}
         default: *error
   /build-files/{name}:
     parameters:
@@ -394,6 +395,7 @@ paths:
           content:
             application/json:
               schema:
+                type: object
                 required: [templateID, buildID, status, logs, logEntries]
                 properties:
                   status: &status {enum: [waiting, building, ready, error]}
@@ -414,6 +416,7 @@ paths:
           content:
             application/json:
               schema:
+                type: object
                 required: [nodeID, layers]
                 properties: {nodeID: *text, layers: {type: array, items: {$ref: "#/components/schemas/Layer"}}}
         default: *error
@@ -428,20 +431,20 @@ paths:
   /templates/tags:
     post:
       summary: Point tags at a build
-      requestBody: {required: true, content: {application/json: {schema: {required: [target, tags], properties: {target: *text, tags: *texts}}}}}
+      requestBody: {required: true, content: {application/json: {schema: {type: object, required: [target, tags], properties: {target: *text, tags: *texts}}}}}
       responses:
-        "201": {description: The build, content: {application/json: {schema: {required: [buildID, tags]}}}}
+        "201": {description: The build, content: {application/json: {schema: {type: object, required: [buildID, tags]}}}}
         default: *error
     delete:
       summary: Remove tags
-      requestBody: {required: true, content: {application/json: {schema: {required: [name, tags], properties: {name: *text, tags: *texts}}}}}
+      requestBody: {required: true, content: {application/json: {schema: {type: object, required: [name, tags], properties: {name: *text, tags: *texts}}}}}
       responses: *done
   /templates/aliases/{reference}:
     parameters: [*reference]
     get:
       summary: Find a template by its name
       responses:
-        "200": {description: Its ID, content: {application/json: {schema: {required: [templateID, public]}}}}
+        "200": {description: Its ID, content: {application/json: {schema: {type: object, required: [templateID, public]}}}}
         default: *error
   /templates/{reference}/tags:
     parameters: [*reference]
@@ -466,9 +469,9 @@ paths:
         default: *error
     patch:
       summary: Mark a template as public or not
-      requestBody: {content: {application/json: {schema: {properties: {public: *flag}}}}}
+      requestBody: {content: {application/json: {schema: {type: object, properties: {public: *flag}}}}}
       responses:
-        "200": {description: Its names, content: {application/json: {schema: {required: [names], properties: {names: *texts}}}}}
+        "200": {description: Its names, content: {application/json: {schema: {type: object, required: [names], properties: {names: *texts}}}}}
         default: *error
   /templates/{reference}:
     <<: *template
@@ -477,7 +480,7 @@ paths:
   /volumes:
     post:
       summary: Create a volume
-      requestBody: {required: true, content: {application/json: {schema: {required: [name], properties: {name: *text, quotaMB: *count}}}}}
+      requestBody: {required: true, content: {application/json: {schema: {type: object, required: [name], properties: {name: *text, quotaMB: *count}}}}}
       responses: {"201": *volume, default: *error}
     get:
       summary: List volumes
@@ -494,7 +497,7 @@ paths:
     patch:
       summary: Set its owner or mode
       security: *byVolume
-      requestBody: {content: {application/json: {schema: {properties: {uid: *count, gid: *count, mode: *count}}}}}
+      requestBody: {content: {application/json: {schema: {type: object, properties: {uid: *count, gid: *count, mode: *count}}}}}
       responses: {"200": *entry, default: *fault}
     delete: {summary: "Remove it, with all below it", security: *byVolume, responses: {"204": {description: Done}, default: *fault}}
   /volumecontent/{id}/dir:
@@ -540,6 +543,38 @@ paths:
       responses:
         "200": {description: The files, content: {application/json: {schema: {type: array, items: {required: [name, path, type]}}}}}
         default: *error
+  /archive:
+    parameters:
+      - {name: path, in: query, schema: *text}
+      - {name: username, in: query, schema: *text}
+    get:
+      summary: Download a file or a tree as a tar archive, with its modes and links
+      tags: [sandbox]
+      security: *bySandbox
+      parameters: [{name: follow, in: query, schema: *flag, description: If the path is a link}]
+      responses: {"200": {description: The archive, content: {application/x-tar: {}}}, default: *error}
+    post:
+      summary: Unpack a tar archive
+      tags: [sandbox]
+      security: *bySandbox
+      requestBody: {required: true, content: {application/x-tar: {}}}
+      responses: {"200": *object, default: *error}
+  /tunnel:
+    get:
+      summary: A WebSocket whose binary messages are a TCP connection to a port in the guest
+      tags: [sandbox]
+      security: *bySandbox
+      parameters: [{name: port, in: query, required: true, schema: *count}]
+      responses: {"101": {description: Connected}, default: *error}
+  /signal:
+    post:
+      summary: Send a signal to a process's group
+      tags: [sandbox]
+      security: *bySandbox
+      parameters:
+        - {name: pid, in: query, required: true, schema: *count}
+        - {name: name, in: query, required: true, schema: *text, description: Such as SIGINT}
+      responses: *done
   /envs:
     get:
       summary: The variables that commands get
@@ -579,12 +614,15 @@ components:
     VolumeToken: {type: http, scheme: bearer}
   schemas:
     Error:
+      type: object
       required: [code, message]
       properties: {code: *count, message: *text, error_code: *text}
     Fault:
+      type: object
       required: [code, message]
       properties: {code: *text, message: *text}
     Network:
+      type: object
       properties:
         allowOut: *texts
         denyOut: *texts
@@ -594,6 +632,7 @@ components:
         maskRequestHost: *text
         httpsPorts: {type: array, items: *count}
     NewSandbox:
+      type: object
       properties:
         templateID: *text
         timeout: *count
@@ -611,6 +650,7 @@ components:
         volumeMounts: &mounts {type: array, items: {required: [name, path], properties: {name: *text, path: *text}}}
         customExtensionParams: {type: object}
     ColdStart:
+      type: object
       allOf: [{$ref: "#/components/schemas/NewSandbox"}]
       required: [image]
       properties:
@@ -631,13 +671,16 @@ components:
               subPath: *text
               diskSizeMB: *count
     Identity:
+      type: object
       required: [sandboxID, templateID, clientID, envdVersion, cpuCount, memoryMB]
       properties: {sandboxID: *text, templateID: *text, clientID: *text, envdVersion: *text, alias: *text, cpuCount: *count, memoryMB: *count}
     Handle:
+      type: object
       allOf: [{$ref: "#/components/schemas/Identity"}]
       required: [envdAccessToken]
       properties: {envdAccessToken: *text, trafficAccessToken: *text, domain: *text}
     Listed:
+      type: object
       allOf: [{$ref: "#/components/schemas/Identity"}]
       required: [state, startedAt, endAt, diskSizeMB, metadata, volumeMounts, pausedRetentionSeconds, expiresAt]
       properties:
@@ -650,6 +693,7 @@ components:
         pausedRetentionSeconds: *seconds
         expiresAt: {anyOf: [*time, {type: "null"}]}
     Detail:
+      type: object
       allOf: [{$ref: "#/components/schemas/Listed"}, {$ref: "#/components/schemas/Handle"}]
       required: [lifecycle, allowInternetAccess, network]
       unevaluatedProperties: false
@@ -660,13 +704,16 @@ components:
         pauseMode: {enum: [full, filesystem]}
         lastStop: {$ref: "#/components/schemas/Stop"}
     Point:
+      type: object
       required: [sandboxID, parentID, name, createdAt, addedBytes]
       properties: {sandboxID: *optional, parentID: *optional, name: *optional, createdAt: *time, addedBytes: *count}
     Checkpoint:
+      type: object
       allOf: [{$ref: "#/components/schemas/Point"}]
       required: [checkpointID]
       properties: {checkpointID: *text}
     Lineage:
+      type: object
       required: [sandboxID, nodes, truncated]
       properties:
         sandboxID: *text
@@ -683,6 +730,7 @@ components:
               startID: *text
               state: {enum: [starting, running, paused]}
     Diff:
+      type: object
       required: [changes, truncated]
       properties:
         truncated: *flag
@@ -698,41 +746,51 @@ components:
               size: *count
               mode: *count
     Stop:
+      type: object
       required: [cause, outcome, detail, at]
       properties: {cause: *text, outcome: {enum: [paused, gone]}, detail: *text, at: *time}
     Metric:
+      type: object
       required: [timestamp, timestampUnix, cpuCount, cpuUsedPct, memUsed, memTotal, memCache, diskUsed, diskTotal]
       properties: {timestamp: *time, cpuUsedPct: {type: number, minimum: 0, maximum: 100}}
       additionalProperties: {type: integer}
     Process:
+      type: object
       required: [pid, parentPid, user, state, command, cpuSeconds, residentBytes]
       properties: {user: *text, state: *text, command: *text, cpuSeconds: {type: number}}
       additionalProperties: *count
     Port:
+      type: object
       required: [port, address, pid, command]
       properties: {port: *count, address: *text, pid: {type: [integer, "null"]}, command: *optional}
     Layer:
+      type: object
       required: [digest, kind, source, sizeBytes, cachedBytes]
       properties: {digest: *text, kind: {enum: [disk, drive, memory]}, source: {enum: [local, repository, registry]}}
       additionalProperties: *count
     Latency:
+      type: object
       required: [count, totalSeconds, buckets]
       properties:
         count: *count
         totalSeconds: {type: number}
         buckets: {type: array, description: "Pairs of seconds, and how many took at most that long", items: {type: array}}
     LogEntry:
+      type: object
       required: [timestamp, level, message]
       properties: {timestamp: *time, level: {enum: [debug, info, warn, error]}, message: *text, step: *text, fields: *names}
     Snapshot:
+      type: object
       required: [snapshotID, names, cpuCount, memoryMB, diskSizeMB, createdAt, updatedAt]
       properties: {snapshotID: *text, names: *texts, createdAt: *time, updatedAt: *time}
       additionalProperties: *count
     Credentials:
+      type: object
       properties: {type: {enum: [registry, aws, gcp]}}
       propertyNames: {enum: [type, username, password, awsAccessKeyId, awsSecretAccessKey, awsRegion, serviceAccountJson]}
       additionalProperties: *text
     Recipe:
+      type: object
       properties:
         fromImage: *text
         fromTemplate: *text
@@ -746,9 +804,11 @@ components:
             required: [type]
             properties: {type: {enum: [RUN, COPY, ADD, ENV, ARG, WORKDIR, USER]}, args: *texts, filesHash: *text, force: *flag}
     Build:
+      type: object
       required: [buildID, status, createdAt, updatedAt, cpuCount, memoryMB, tags]
       properties: {buildID: *text, status: *status, createdAt: *time, updatedAt: *time, cpuCount: *count, memoryMB: *count, tags: *texts}
     Template:
+      type: object
       required: [templateID, buildID, names, aliases, public, cpuCount, memoryMB, diskSizeMB, createdAt, updatedAt, buildStatus, defaultBuild]
       properties:
         templateID: *text
@@ -765,13 +825,16 @@ components:
         defaultBuild: {$ref: "#/components/schemas/Build"}
         builds: {type: array, items: {$ref: "#/components/schemas/Build"}}
     Volume:
+      type: object
       required: [volumeID, name, token, quotaMB, usedBytes]
       properties: {volumeID: *text, name: *text, token: *text, domain: *text, quotaMB: *count, usedBytes: *count}
     VolumeEntry:
+      type: object
       required: [name, path, type, size, mode, uid, gid, atime, mtime, ctime]
       properties: {name: *text, path: *text, target: *text, type: {enum: [file, directory, symlink, unknown]}, atime: *time, mtime: *time, ctime: *time}
       additionalProperties: *count
     Node:
+      type: object
       required: [id, status]
       if: {properties: {status: {const: unhealthy}}}
       then: {required: [url, lastSeen]}

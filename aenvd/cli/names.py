@@ -36,6 +36,15 @@ def sandbox_id(typed: str) -> str:
     return _the_one("sandbox", typed, (id for id in _sandbox_ids() if id.startswith(typed)), "aenv list")
 
 
+def node_id(typed: str) -> str:
+    ids = [each["id"] for each in server().pages("/nodes")]
+    return (
+        typed
+        if typed in ids
+        else _the_one("node", typed, (id for id in ids if id.startswith(typed)), "aenv node list")
+    )
+
+
 def checkpoint_id(sandbox: str, typed: str) -> str:
     """A name comes before a prefix."""
     points = server().get(f"/sandboxes/{sandbox}/checkpoints")

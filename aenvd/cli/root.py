@@ -51,7 +51,8 @@ SECTIONS = {
     ],
     "Server": [
         Entry("auth", "auth:auth", "Check and save the server's URL and API key"),
-        Entry("node, nodes", "nodes:node", "Show the server's nodes"),
+        Entry("node, nodes", "nodes:node", "Show and drain the server's nodes"),
+        Entry("move", "nodes:move", "Move sandboxes to another node of a cluster"),
     ],
 }
 _SHOWN = [entry for entries in SECTIONS.values() for entry in entries]

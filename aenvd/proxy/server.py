@@ -21,7 +21,7 @@ from aenvd.proxy.direct import HEAD_LIMIT, IDLE_SECONDS, Choice, Handler, HangUp
 from aenvd.proxy.exchange import encode_json, open_exchange
 from aenvd.proxy.http2 import Http2, Outbox
 from aenvd.proxy.routing import names_sandbox
-from aenvd.proxy.streams import Stream, Tunnel
+from aenvd.proxy.streams import Http1, Stream, Tunnel
 from aenvd.proxy.tls import Certificate
 from aenvd.sockets import Wire
 from aenvd.tasks import background
@@ -32,7 +32,7 @@ _TURNING_AWAY_SECONDS = 0.25
 def _replace_classes() -> None:
     """Hypercorn has no other way to be given them."""
     replacements: dict[ModuleType, dict[str, type]] = {
-        protocol: {"H2Protocol": Http2},
+        protocol: {"H11Protocol": Http1, "H2Protocol": Http2},
         h11: {"HTTPStream": Stream, "WSStream": Tunnel},
         h2: {"HTTPStream": Stream, "WSStream": Stream, "StreamBuffer": Outbox},
     }

@@ -2,13 +2,34 @@
 
 from typing import Any
 
+import trio
+from hypercorn.events import Closed
+from hypercorn.events import Event as ConnectionEvent
 from hypercorn.protocol.events import Body, Data, Event, Request, StreamClosed
+from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.protocol.http_stream import ASGIHTTPState, HTTPStream
 
 # The application may put a function here. It hears of a hang-up even while unread body lies before it.
 ON_CLOSE = "aenvd.on_close"
 # Present if the request asks for a WebSocket. After a 101, both bodies are the connection's raw bytes.
 TUNNEL = "aenvd.tunnel"
+
+
+class Http1(H11Protocol):
+    """After an upgrade or a pipelined request, Hypercorn's waits for ever if the client has gone."""
+
+    _closed = False
+    _reading: trio.CancelScope | None = None
+
+    async def handle(self, event: ConnectionEvent) -> None:
+        if isinstance(event, Closed):
+            await super().handle(event)
+            self._closed = True
+            if self._reading:
+                self._reading.cancel()
+        elif not self._closed:
+            with trio.CancelScope() as self._reading:
+                await super().handle(event)
 
 
 class Stream(HTTPStream):

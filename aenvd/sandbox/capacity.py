@@ -17,6 +17,7 @@ from aenvd.vm.jail import Jail
 # What a sandbox is taken to need until it has been measured.
 _ALLOWANCE = 64 * MIB
 _DISK_MARGIN = 256 * MIB
+_LOOKS_AHEAD = 3
 
 
 class Headroom(NamedTuple):
@@ -38,6 +39,7 @@ class Capacity:
         self._starting: set[str] = set()
         self._unmeasured: set[str] = set()
         self.closed = False  # while its sandboxes move to other nodes
+        self._disk_free = 0
         self._note([])
 
     def _note(self, jails: list[Jail]) -> None:
@@ -50,8 +52,10 @@ class Capacity:
             rooms.append(Headroom(limit - private, limit))
         self._rooms, self.private_memory = rooms, private
         with storage_errors("measure the disk"):
-            # Pausing a sandbox writes at most its private memory.
-            self._disk_left = shutil.disk_usage(host.store.local_path("")).free - private - _DISK_MARGIN
+            free = shutil.disk_usage(host.store.local_path("")).free
+        # Pausing a sandbox writes at most its private memory.
+        self._disk_left, self._disk_fall = free - private - _DISK_MARGIN, max(self._disk_free - free, 0)
+        self._disk_free = free
         metrics.MEMORY_AVAILABLE.set(self.memory().available)
 
     async def measure(self) -> None:
@@ -70,7 +74,8 @@ class Capacity:
 
     @property
     def is_short_of_disk(self) -> bool:
-        return self._disk_left < 0
+        """Or will be within a few more measurements."""
+        return self._disk_left < _LOOKS_AHEAD * self._disk_fall
 
     @property
     def room(self) -> int:

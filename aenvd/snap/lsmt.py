@@ -67,7 +67,10 @@ def encode_ending(mappings: Iterable[Mapping], data_end: int, header: bytes) -> 
 def encode_trailer(index_position: int, index_entries: int, header: bytes) -> bytes:
     *_, virtual_size, identity, _, _, _ = _unpack(header, "header")
     trailer = Trailer(index_position, index_entries, virtual_size)
-    return _encode_block(_IS_DATA_FILE | _SEALED, trailer, uuid.UUID(identity[:36].decode()))
+    try:
+        return _encode_block(_IS_DATA_FILE | _SEALED, trailer, uuid.UUID(identity[:36].decode()))
+    except ValueError:
+        raise StorageError("its header is corrupt") from None
 
 
 def _unpack(block: bytes, name: str) -> tuple[bytes, int, int, int, int, int, bytes, bytes, int, int]:

@@ -7,7 +7,7 @@ import httpx
 import pytest
 from e2b import Sandbox, SandboxException
 
-from tests.support.cluster import await_ready, create_on, owners, statuses
+from tests.support.cluster import aenv, await_ready, create_on, owners, statuses
 from tests.support.daemon import eventually
 from tests.support.guests import assert_counting, count, read_from_disk, sh, start_counter, write_random
 
@@ -116,7 +116,9 @@ def test_a_node_that_is_killed_comes_back_with_its_sandboxes(cluster, daemon):
         in daemon.api.get(f"/sandboxes/{paused.sandbox_id}").json()["message"]
     )
     assert owners(Sandbox.create(), [other]) == [other]
-    eventually(lambda: daemon.api.delete(f"/nodes/{node.id}").status_code == 204)
+    eventually(lambda: daemon.api.get(f"/nodes/{node.id}").json()["status"] == "unhealthy")
+    eventually(lambda: daemon.api.get("/v2/sandboxes").headers.get("X-Missing-Nodes") == node.id)
+    eventually(lambda: aenv(daemon, "node", "forget", node.id) == f"Forgot {node.id}")
     assert list(statuses(daemon)) == [other.id]
     assert daemon.api.get(f"/sandboxes/{paused.sandbox_id}").status_code == 404
 

@@ -13,7 +13,7 @@ from aenvd.cluster.messages import request_name
 from aenvd.trust import SEAL_HEADER, SECRET_HEADER
 from tests.cluster.conftest import ROOM
 from tests.support import guest_server
-from tests.support.cluster import HUB, SECRET, await_ready, create_on, owners, statuses
+from tests.support.cluster import HUB, SECRET, aenv, await_ready, create_on, owners, statuses
 from tests.support.daemon import KEY, PATIENCE, eventually, free_port
 from tests.support.guests import sh
 
@@ -50,7 +50,7 @@ def test_a_refused_create_goes_to_the_next_node_and_its_repeat_follows(cluster, 
     demand = {"avoid": [second.id], "request": request_name("once")}
     placed = httpx.post(f"{cluster.scheduler.url}/placements", json=demand, headers={SECRET_HEADER: SECRET})
     assert [node["id"] for node in placed.json()["nodes"]] == [first.id]
-    assert daemon.api.put(f"/nodes/{first.id}/drain").status_code == 202
+    assert aenv(daemon, "node", "drain", first.id) == f"Draining {first.id}"
 
     def create():
         return daemon.api.post(
@@ -59,7 +59,7 @@ def test_a_refused_create_goes_to_the_next_node_and_its_repeat_follows(cluster, 
 
     made = create()
     assert made["clientID"] == second.id
-    daemon.api.delete(f"/nodes/{first.id}/drain")
+    aenv(daemon, "node", "undrain", first.id)
     assert create() == made
     assert daemon.api.post(f"/sandboxes/{made['sandboxID']}/move").json()["nodeID"] == first.id
     assert create() == {**made, "clientID": first.id}

@@ -12,7 +12,7 @@ import pytest
 
 from aenvd.client import Branches
 from tests.cluster.conftest import ROOM
-from tests.support.cluster import HUB, create_on, owners, statuses
+from tests.support.cluster import HUB, aenv, create_on, owners, statuses
 from tests.support.daemon import AENVD, PATIENCE, eventually
 from tests.support.guests import assert_counting, count, read_from_disk, sh, start_counter, write_random
 
@@ -46,7 +46,10 @@ def test_a_paused_sandbox_moves_with_its_checkpoints_and_comes_back(cluster, dae
     assert {each["id"]: each["parentID"] for each in tree}[child] == unwanted.id
 
     branches.delete(unwanted)
-    assert _move(daemon, box, nodeID=first.id).is_success
+    assert (
+        aenv(daemon, "move", box.sandbox_id[:8], "--to", first.id[:8])
+        == f"Moved {box.sandbox_id} to {first.id}"
+    )
     assert (owners(box, cluster.nodes), _state(first, box)) == ([first], "running")
     assert [each.id for each in branches.checkpoints()] == [early.id]
     branches.rollback(early)

@@ -26,7 +26,11 @@ def test_the_vmm_is_confined(daemon, box):
     process = Path(f"/proc/{pid}")
     assert (process / "comm").read_text().startswith(VMM.partition("-")[0])
     assert "Uid:\t0\t" not in (process / "status").read_text()
-    assert not (process / "root/etc").exists()
+    for thread in (process / "task").iterdir():
+        status = (thread / "status").read_text()
+        assert "CapEff:\t0000000000000000" in status
+        assert "Seccomp:\t2" in status or "kvm-" in (thread / "comm").read_text()  # the kernel's own
+    assert not {"etc", "home", "proc", "root", "sys", "tmp", "var"} & set(os.listdir(process / "root"))
     for namespace in ("net", "mnt"):
         assert os.readlink(process / "ns" / namespace) != os.readlink(
             f"/proc/{daemon.process.pid}/ns/{namespace}"
@@ -82,6 +86,8 @@ def test_a_forks_writes_reach_nobody_else_even_after_a_balloon(daemon, box):
     saved = box.create_snapshot()
     writer, sibling = box.fork(count=2, timeout=3600)
     changed = overwrite(writer)
+    far = "2000000 bs=4k count=1 status=none"
+    sh(writer, f"dd if=/dev/urandom of=/dev/vda conv=fsync seek={far}", user="root")
     assert changed != original
     assert state(writer) == changed
 
@@ -99,7 +105,11 @@ def test_a_forks_writes_reach_nobody_else_even_after_a_balloon(daemon, box):
     assert state(box) == original
     assert state(sibling) == original
     assert state(Sandbox.create(saved.snapshot_id)) == original
-    assert sh(Sandbox.create(), "ls /dev/shm /home/user") == "/dev/shm:\n\n/home/user:"
+    # Its device may be one that the writer had.
+    later = sh(
+        Sandbox.create(), f"ls /dev/shm /home/user; dd if=/dev/vda skip={far} | tr -d '\\0'", user="root"
+    )
+    assert later == "/dev/shm:\n\n/home/user:"
 
 
 def test_the_balloon_gives_memory_back_to_the_host(daemon, box):

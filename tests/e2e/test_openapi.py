@@ -17,6 +17,7 @@ OUTSIDE_QUART = {
         for path in ("/images", "/files", "/process.Process/{method}", "/filesystem.Filesystem/{method}")
     ),
     ("put", "/build-files/{name}"),
+    *(("get", "/archive"), ("post", "/archive"), ("get", "/tunnel"), ("post", "/signal")),
 }
 
 
@@ -81,7 +82,7 @@ def test_every_route_answers_as_described(new_daemon, registry):
         call(f"PUT {box}/{setting}", {"amountMB": 0})
     inside = {"E2b-Sandbox-Id": handle["sandboxID"], "X-Access-Token": handle["envdAccessToken"]}
     call("POST /files?path=a", files={"file": b"a"}, headers=inside)
-    for request in ("GET /files?path=a", "GET /envs"):
+    for request in ("GET /files?path=a", "GET /envs", "GET /archive?path=a", "POST /archive?path=/tmp"):
         call(request, headers=inside)
     for request in ("POST /process.Process/List", "POST /filesystem.Filesystem/Stat"):
         call(request, {}, headers=inside)
@@ -117,8 +118,10 @@ def test_every_route_answers_as_described(new_daemon, registry):
     call(f"DELETE /volumes/{volume['volumeID']}")
     for path in (f"{box}/checkpoints/{point}", "/pools", "/templates/made"):
         call(f"DELETE {path}")
-    # These need an extension or a cluster. The tests of those call them.
+    # These need an extension, a cluster or the command line. The tests of those call them.
     assert operations() - seen == {
+        ("get", "/tunnel"),
+        ("post", "/signal"),
         ("patch", "/sandboxes/{id}/custom-extension-params"),
         ("post", "/sandboxes/{id}/move"),
         ("put", "/nodes/{id}/drain"),

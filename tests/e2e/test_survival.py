@@ -2,8 +2,7 @@
 
 import os
 import signal
-import sqlite3
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import pytest
 from e2b import Sandbox, SandboxException, SandboxState
@@ -87,24 +86,6 @@ def test_a_guest_that_ends_itself(daemon, box, key, cause):
     with suppress(SandboxException):
         sh(box, f"echo {key} > /proc/sysrq-trigger", user="root")
     _assert_only_its_disk_is_left(daemon, box, cause, checksum)
-
-
-def test_what_had_not_reached_the_disk_at_a_power_loss_is_reported_lost(new_daemon):
-    daemon = new_daemon()
-    flushed = Sandbox.create()
-    start_counter(flushed)
-    daemon.restart()
-    running = Sandbox.create()
-    daemon.stop(signal.SIGKILL)
-    with closing(sqlite3.connect(daemon.records)) as database, database:
-        another_boot = """replace(record, '"unflushed_in":"', '"unflushed_in":"not ')"""
-        database.execute(f"UPDATE sandboxes SET record = CAST({another_boot} AS BLOB)")
-
-    daemon.start()
-    assert daemon.stops(running) == ["power_loss"]
-    assert not running.kill()
-    flushed.connect()
-    assert_counting(flushed)
 
 
 def test_a_snapshot_that_cannot_be_stored_loses_nothing(new_daemon):

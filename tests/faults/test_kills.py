@@ -216,3 +216,20 @@ def test_all_that_was_acknowledged_survives(powered):
     print(dict(tally))
     verdict = subprocess.run([*AENVD, "verify"], env=daemon.environment, capture_output=True, text=True)
     assert (verdict.returncode, verdict.stdout[:3]) == (0, "ok:"), verdict
+
+
+def test_a_power_loss_spares_a_flushed_pause_and_is_reported_for_what_ran(powered):
+    daemon, supply = powered
+    mark = marks.set_mark(daemon, flushed := marks.create(daemon))
+    daemon.restart()
+    marks.ask(daemon, running := marks.create(daemon), "pause")
+    marks.resume(daemon, running)
+    _strike(daemon, supply, "power", None)
+    supply.switch_off()
+    supply.switch_on()
+
+    daemon.start()
+    assert daemon.api.get(f"/sandboxes/{running}/stops").json()[0]["cause"] == "power_loss"
+    assert daemon.api.post(f"/sandboxes/{running}/connect").status_code == 404
+    marks.resume(daemon, flushed)
+    assert marks.read_mark(daemon, flushed) == mark

@@ -7,6 +7,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 
 from aenvd.image.debian import make_filesystem
@@ -40,8 +41,9 @@ def _make_scratch_disk(folder, script):
     return folder / "scratch.img"
 
 
-def run_in_lab(script, folder, seconds):
-    """Returns the console's text, which ends with `lab status N`."""
+@contextmanager
+def lab(script, folder):
+    """Yields the command that boots it and runs `script`. Its disk lasts for the block."""
     programs = {"init": Path(__file__).with_name("init"), "busybox": Path(shutil.which("busybox"))}
     (folder / "initrd").write_bytes(build_initrd(programs, sorted((LAB_KERNEL / "modules").iterdir())))
     disk, console = _make_scratch_disk(folder, script), folder / "console"
@@ -58,8 +60,18 @@ def run_in_lab(script, folder, seconds):
         options = f"mount_tag=share{number},security_model=none,readonly=on,multidevs=remap"
         command += ["-virtfs", f"local,path={share},{options}"]
     try:
-        subprocess.run(command, check=True, timeout=seconds, stdin=subprocess.DEVNULL)
+        yield command
     finally:
         disk.unlink()
-        print(console.read_text(errors="replace"))
-    return console.read_text(errors="replace")
+        print(console_of(folder))
+
+
+def console_of(folder):
+    """After a whole run it ends with `lab status N`."""
+    return (folder / "console").read_text(errors="replace") if (folder / "console").exists() else ""
+
+
+def run_in_lab(script, folder, seconds):
+    with lab(script, folder) as command:
+        subprocess.run(command, check=True, timeout=seconds, stdin=subprocess.DEVNULL)
+    return console_of(folder)

@@ -2,10 +2,11 @@
 
 import itertools
 import subprocess
+import sys
 
 from e2b import Sandbox
 
-from tests.support.daemon import AENVD, Daemon, Server, eventually, free_port
+from tests.support.daemon import AENVD, KEY, Daemon, Server, eventually, free_port
 from tests.support.relay import Relay, serving
 from tests.support.services import oss_settings
 
@@ -131,3 +132,9 @@ def create_on(node, template="base", **body):
 
 def owners(sandbox, nodes):
     return [node for node in nodes if node.running and sandbox.sandbox_id in node.sandbox_ids()]
+
+
+def aenv(server, *words):
+    """What it prints, errors included."""
+    command = [sys.executable, "-m", "aenvd.cli", "--url", server.url, "--api-key", KEY, *words]
+    return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True).stdout.strip()

@@ -177,6 +177,7 @@ class Daemon(Server):
             **(settings or {}),
         }
         super().__init__(home, settings, environment, host)
+        self._store = home / settings.get("orchestrator.persisted_sandbox_store_path", "persisted-sandboxes")
         self._idle = None
 
     @property
@@ -189,11 +190,11 @@ class Daemon(Server):
 
     @property
     def layers(self):
-        return self.home / "persisted-sandboxes/layers"
+        return self._store / "layers"
 
     @property
     def records(self):
-        return self.home / "persisted-sandboxes/sandboxes.db"
+        return self._store / "sandboxes.db"
 
     def start(self):
         super().start()

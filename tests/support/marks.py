@@ -3,7 +3,7 @@
 These go by plain HTTP, since the SDK would repeat a request that a fault had cut.
 """
 
-import os
+import random
 from typing import NamedTuple
 
 import httpx
@@ -23,26 +23,31 @@ def _headers(daemon, id):
     return {"E2b-Sandbox-Id": id, "X-Access-Token": token}
 
 
-def _run(daemon, headers, script):
+def run(daemon, id, script):
     message = b'{"process": {"cmd": "/bin/sh", "args": ["-c", "%s"]}, "stdin": false}' % script.encode()
     kind = {"Content-Type": "application/connect+json", "Authorization": "Basic cm9vdDo="}
     body = b"\0" + len(message).to_bytes(4) + message
-    reply = daemon.api.post("/process.Process/Start", content=body, headers=headers | kind).raise_for_status()
+    reply = daemon.api.post(
+        "/process.Process/Start", content=body, headers=_headers(daemon, id) | kind
+    ).raise_for_status()
     if b'"exitCode":0,' not in reply.content:
         raise httpx.ReadError(f"{script} did not succeed: {reply.content!r}")
 
 
-def set_mark(daemon, id, size=64 << 10):
+def mark_for(seed=None):
+    luck = random.Random(seed)
+    return Mark(luck.randbytes(64 << 10), luck.randbytes(64 << 10))
+
+
+def set_mark(daemon, id, seed=None):
     """Its disk's part is synced, and is then in no cache of the guest's."""
-    mark, headers = Mark(os.urandom(size), os.urandom(size)), _headers(daemon, id)
+    mark, headers = mark_for(seed), _headers(daemon, id)
     for path, content in zip((_IN_MEMORY, _ON_DISK), mark, strict=True):
         kind = {"Content-Type": "application/octet-stream"}
         daemon.api.post(
             "/files", params={"path": path}, content=content, headers=headers | kind
         ).raise_for_status()
-    _run(
-        daemon, headers, f"sync && dd of={_ON_DISK} oflag=nocache conv=notrunc,fdatasync count=0 status=none"
-    )
+    run(daemon, id, f"sync && dd of={_ON_DISK} oflag=nocache conv=notrunc,fdatasync count=0 status=none")
     return mark
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from aenvd import linux
 from aenvd.files import opened
+from tests.support.daemon import eventually
 
 _SHUTDOWN, _WITHOUT_FLUSHING = 0x8004587D, 2  # EXT4_IOC_SHUTDOWN, EXT4_GOING_FLAGS_NOLOGFLUSH
 
@@ -34,13 +35,19 @@ class Supply:
 
     def switch_off(self):
         subprocess.run(["umount", self.home], check=True)
+        # A process that is still dying holds a copy of the mount, which the next mount would share.
+        eventually(lambda: not subprocess.check_output(["losetup", "--associated", self._image]))
+
+
+def own_mounts():
+    """From here on this thread's mounts are its own, so that no daemon of another test keeps a copy."""
+    linux.unshare(linux.CLONE_NEWNS)
+    linux.mount("", Path("/"), flags=linux.MS_REC | linux.MS_SLAVE)
 
 
 @contextmanager
 def power_supply(folder):
-    """Its mounts are in a namespace of this thread's own, so that no other daemon keeps a copy of one."""
-    linux.unshare(linux.CLONE_NEWNS)
-    linux.mount("", Path("/"), flags=linux.MS_REC | linux.MS_SLAVE)
+    own_mounts()
     (supply := Supply(folder)).switch_on()
     try:
         yield supply

@@ -1,11 +1,13 @@
-"""`aenv node`."""
+"""`aenv node`, and `aenv move`."""
 
 import click
 
 from aenvd.cli import options
-from aenvd.cli.api import Json, server
-from aenvd.cli.output import Columns, in_units, print_list
-from aenvd.cli.parsing import Group
+from aenvd.cli.api import Json, given, segment, server
+from aenvd.cli.names import for_each, node_id, sandbox_id
+from aenvd.cli.output import Columns, in_units, print_list, say
+from aenvd.cli.parsing import Command, Group
+from aenvd.cli.progress import progress
 
 
 def _cpu(node: Json) -> str | None:
@@ -32,7 +34,7 @@ _COLUMNS: Columns = {
 
 @click.group(cls=Group)
 def node() -> None:
-    """Show the server's nodes."""
+    """Show and drain the server's nodes."""
 
 
 @node.command("list")
@@ -40,3 +42,50 @@ def node() -> None:
 def list_all(output: str | None, quiet: bool) -> None:
     """List nodes, with their load."""
     print_list(server().pages("/nodes"), _COLUMNS, output, "id" if quiet else None)
+
+
+_nodes = click.argument("nodes", metavar="NODE...", nargs=-1, required=True)
+
+
+def _change(typed: tuple[str, ...], method: str, action: str, done: str) -> None:
+    def change(id: str) -> None:
+        server().request(method, f"/nodes/{segment(id)}{action}")
+        say(done.format(id))
+
+    for_each(typed, node_id, change)
+
+
+@node.command()
+@_nodes
+def drain(nodes: tuple[str, ...]) -> None:
+    """Start nothing more on nodes, and begin to move their sandboxes to the others."""
+    _change(nodes, "PUT", "/drain", "Draining {}")
+
+
+@node.command()
+@_nodes
+def undrain(nodes: tuple[str, ...]) -> None:
+    """Let nodes take sandboxes again."""
+    _change(nodes, "DELETE", "/drain", "Stopped draining {}")
+
+
+@node.command()
+@_nodes
+def forget(nodes: tuple[str, ...]) -> None:
+    """Forget nodes that are lost for good, and their sandboxes."""
+    _change(nodes, "DELETE", "", "Forgot {}")
+
+
+@click.command(cls=Command)
+@options.sandboxes()
+@click.option("--to", "target", metavar="NODE", help="Default: the scheduler's choice.")
+def move(sandboxes: tuple[str, ...], target: str | None) -> None:
+    """Move sandboxes to another node of the cluster. One that is running carries on there."""
+    asked = given(nodeID=None if target is None else node_id(target))
+
+    def move_one(id: str) -> None:
+        with progress(f"Moving {id}"):
+            moved = server().post(f"/sandboxes/{id}/move", **asked)
+        say(f"Moved {id} to {moved['nodeID']}")
+
+    for_each(sandboxes, sandbox_id, move_one)

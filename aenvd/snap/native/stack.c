@@ -7,9 +7,12 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
 #define MOST_LAYERS 255
+#define PACING_STEP (1u << 20)
+#define NEARLY_FULL (256u << 20)
 #define UNUSED_ENTRY ((1ULL << 50) - 1)
 
 /* Sealed layers with their indexes merged, so that a read costs the same at any depth. */
@@ -28,6 +31,7 @@ struct stack {
     bool is_writable;
     struct writable top;
     struct source top_source;
+    _Atomic uint64_t written;
 };
 
 typedef int reader(int64_t handle, uint8_t *buffer, uint64_t position, uint64_t length);
@@ -238,9 +242,20 @@ static bool may_repeat(struct stack *stack, int error)
     return (error == -ENOSPC || error == -EDQUOT) && wait_in_python(stack);
 }
 
+/* On a disk that is nearly full a writer is slowed, so that the daemon can pause it while there is room. */
+static void pace(struct stack *stack, uint64_t length)
+{
+    struct statvfs disk;
+    uint64_t before = atomic_fetch_add(&stack->written, length);
+    if (before / PACING_STEP != (before + length) / PACING_STEP && !fstatvfs(stack->top_source.fd, &disk) &&
+        (uint64_t)disk.f_bavail * disk.f_frsize < NEARLY_FULL)
+        usleep(100 * 1000);
+}
+
 int stack_write(struct stack *stack, uint64_t offset, const uint8_t *data, uint64_t length)
 {
     int error;
+    pace(stack, length);
     do {
         error = lock_for_changing(stack, offset, length);
         error = unlocked(stack, error ? error : writable_write(&stack->top, offset, data, length));

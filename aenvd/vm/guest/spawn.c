@@ -50,7 +50,7 @@ static struct command take_command(struct connection *c)
     command.flags = take_number(c);
     command.size.ws_col = take_number(c);
     command.size.ws_row = take_number(c);
-    command.lifetime_ms = take_number(c);
+    command.lifetime_ms = take_number(c) & INT64_MAX >> 1; /* so that the deadline cannot overflow */
     return command;
 }
 

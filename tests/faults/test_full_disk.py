@@ -1,0 +1,92 @@
+"""The node's disk fills up: at each write of a capture, under a guest's writes, and through a guest."""
+
+import itertools
+import mmap
+import os
+import struct
+import subprocess
+from pathlib import Path
+
+import pytest
+from e2b import Sandbox
+
+from tests.support import marks
+from tests.support.daemon import SMALL_GUESTS, eventually
+from tests.support.guests import read_from_disk, sh
+from tests.support.power import own_mounts
+
+# CI tries one write in so many. 1 tries each.
+STRIDE = int(os.environ.get("AENVD_TEST_STRIDE", "3"))
+
+
+@pytest.mark.timeout(900)
+def test_a_capture_that_fails_at_any_write_loses_nothing(new_daemon, tmp_path):
+    shim, path = tmp_path / "full_disk.so", tmp_path / "counter"
+    subprocess.run(
+        ["gcc", "-O2", "-shared", "-fPIC", "-o", shim, Path(__file__).with_name("full_disk.c")], check=True
+    )
+    path.write_bytes(struct.pack("qq", -1, 0))
+    with path.open("r+b") as file:
+        counter = memoryview(mmap.mmap(file.fileno(), 0)).cast("q")
+    preload = {
+        "LD_PRELOAD": str(shim),
+        "FULL_DISK_COUNTER": str(path),
+        "FULL_DISK_FOLDER": str(tmp_path.parent),
+    }
+    daemon = new_daemon(
+        {**SMALL_GUESTS, "pool.high_watermark": 0, "pool.sandboxes.high_watermark": 0}, preload
+    )
+
+    for action, least in (("pause", 6), ("snapshots", 20)):
+        for writes in itertools.count(1, STRIDE):
+            mark = marks.set_mark(daemon, id := marks.create(daemon))
+            counter[1], counter[0] = 0, writes
+            reply = daemon.api.post(f"/sandboxes/{id}/{action}")
+            counter[0] = -1
+            if reply.is_error:
+                assert reply.status_code == 507, (writes, reply.text)
+                assert daemon.api.get(f"/sandboxes/{id}").json()["state"] == "running"
+                assert marks.read_mark(daemon, id) == mark
+                again = marks.ask(daemon, id, action)
+            if action == "pause":
+                marks.resume(daemon, id)
+                assert marks.read_mark(daemon, id) == mark, writes
+            else:
+                assert (
+                    marks.mark_of(daemon, (again if reply.is_error else reply.json())["snapshotID"]) == mark
+                ), writes
+            daemon.remove_everything()
+            if reply.is_success:
+                break
+        print(f"{action}: about {writes} writes")
+        assert writes > least
+    assert [line for line in daemon.take_errors() if "Traceback" in line] == []
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    own_mounts()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=800m", "small", tmp_path], check=True)
+    yield tmp_path
+    subprocess.run(["umount", tmp_path], check=True)
+
+
+def test_a_guests_writes_wait_for_room_and_a_heavy_writer_is_paused_in_time(small_disk, new_daemon):
+    daemon = new_daemon({**SMALL_GUESTS, "orchestrator.persisted_sandbox_store_path": str(small_disk)})
+    box, bystander = Sandbox.create(timeout=3600), Sandbox.create(timeout=3600)
+    checksum = sh(box, "head -c 2M /dev/urandom | tee /dev/shm/data | cksum")
+    subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=1M"], capture_output=True)
+    copying = box.commands.run("dd if=/dev/shm/data of=data oflag=direct bs=1M", background=True, timeout=0)
+    route = f"/sandboxes/{box.sandbox_id}/snapshots"
+    eventually(lambda: "D" in sh(box, "ps -o state= -C dd || true"))
+    eventually(lambda: "waiting to write" in daemon.api.post(route).json()["message"])
+    (small_disk / "filler").unlink()
+    assert copying.wait().exit_code == 0
+    assert read_from_disk(box, "cksum < data") == checksum
+    assert "I/O error" not in sh(box, "dmesg", user="root")
+
+    box.commands.run("dd if=/dev/zero of=endless oflag=direct bs=4M", background=True, timeout=0)
+    eventually(lambda: daemon.stops(box) == ["disk_pressure"], 120)
+    assert sh(bystander, "echo fine > file; sync; cat file") == "fine"
+    bystander.pause()
+    daemon.take_errors()

@@ -1,0 +1,140 @@
+"""The parsers in C, under AddressSanitizer and UndefinedBehaviorSanitizer."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+from aenvd.sandbox.kit import SOURCES
+from aenvd.vm.wire import FrameDecoder, Reply, Request, encode_fields, encode_frame
+from tests.fuzz.mutation import EDGES, EFFORT, chance, mutated
+from tests.support import leaks
+
+_GCC = ["gcc", "-g", "-pthread", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+_OPTIONS = {"ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1"}
+_OWNER = (65534, 65534)
+_REQUESTS = {
+    Request.HELLO: (1, bytes(32), [("sandbox-id", b"id"), ("environment", b"")]),
+    Request.PING: (),
+    Request.SPAWN: (
+        b"label",
+        ["/none", "x"],
+        ["PATH=/a:/b"],
+        "/",
+        _OWNER,
+        [1],
+        1,
+        (80, 24),
+        5,
+        [("/file", b"x")],
+    ),
+    Request.ATTACH: (2, 0, 0),
+    Request.PROCESSES: (),
+    Request.SIGNAL: (2, 9, 1),
+    Request.INPUT: (2, b"input"),
+    Request.CLOSE_INPUT: (2,),
+    Request.RESIZE: (2, 80, 24),
+    Request.STAT: ("/link",),
+    Request.LIST: ("/",),
+    Request.MAKE_DIRECTORIES: ("/a/b/c", _OWNER),
+    Request.RENAME: ("/a/b", "/d/e", _OWNER),
+    Request.REMOVE: ("/d",),
+    Request.READ: ("/file", 1, 100),
+    Request.READ_SMALL: (100, ["/file", "/a"]),
+    Request.WRITE: ("/file", _OWNER),
+    Request.WATCH: ("/a", 1, 0, b"label"),
+    Request.WATCH_EVENTS: (1,),
+    Request.UNWATCH: (2,),
+    Request.SYNC: (0,),
+    Request.USAGE: ("/",),
+    Request.DIAL: ("::1", 80),
+    Request.DESCRIBE: ("/file", _OWNER, 0o644, 1),
+    Request.SYMLINK: ("/link", "file", _OWNER),
+    Request.MOUNT: ("/a", "/m", "tmpfs", "", 0),
+    Request.RELAY: ("/v", "ro"),
+    Request.UNRELAY: ("/v",),
+}
+
+
+def _varied(luck, field):
+    """Still well formed, so that it gets past the parser to the handler."""
+    if isinstance(field, tuple | list):
+        items = type(field)(_varied(luck, each) for each in field)
+        return items * luck.choice((0, 1, 1, 40)) if isinstance(field, list) else items
+    if luck.random() < 0.7:
+        return field
+    if isinstance(field, int):
+        return luck.choice(EDGES)
+    text = luck.choice(("", "/", "//", "..", "/a/", "x" * 5000, "/a" * 3000, "/file/x", "/link", "%s%n"))
+    return text if isinstance(field, str) else text.encode()
+
+
+def _conversation(luck, kind):
+    frames = [(kind, (0, *_REQUESTS[kind]))]
+    if kind is Request.WRITE:
+        frames += [(Request.UPLOAD_CHUNK, (b"x",)), (Request.UPLOAD_END, ("user.", [("user.k", b"v")]))]
+    if luck.random() < 0.5:
+        return b"".join(encode_frame(each, encode_fields(_varied(luck, fields))) for each, fields in frames)
+    if luck.random() < 0.8:
+        return b"".join(encode_frame(each, mutated(luck, encode_fields(fields))) for each, fields in frames)
+    return mutated(luck, b"".join(encode_frame(each, encode_fields(fields)) for each, fields in frames))
+
+
+def _last_reply(path, data):
+    decoder = FrameDecoder()
+    with socket.socket(socket.AF_UNIX) as client, suppress(ConnectionError):
+        client.settimeout(60)
+        client.connect(str(path))
+        client.sendall(encode_frame(Request.HELLO, encode_fields((0, 1, bytes(32), []))) + data)
+        client.shutdown(socket.SHUT_WR)
+        while piece := client.recv(1 << 20):
+            decoder.pending += piece
+    frames = list(iter(decoder.next_frame, None))
+    return frames[-1][0] if len(frames) > 1 else None
+
+
+def test_the_agents_side_of_the_protocol(tmp_path):
+    assert set(_REQUESTS) == {each for each in Request if each < Request.UPLOAD_CHUNK}
+    sources = [each for each in SOURCES.glob("vm/guest/*.c") if each.name != "main.c"]
+    wrapped = "-Wl,--wrap=ioctl,--wrap=clock_settime,--wrap=sync"
+    harness, root, path = tmp_path / "agent", tmp_path / "root", tmp_path / "socket"
+    subprocess.run(
+        [*_GCC, wrapped, "-o", harness, Path(__file__).with_name("agent_harness.c"), *sources], check=True
+    )
+    root.mkdir()
+    shutil.chown(root, *_OWNER)
+    luck, replies = chance(), Counter()
+    with socket.socket(socket.AF_UNIX) as listener, (tmp_path / "log").open("wb") as log:
+        listener.bind(str(path))
+        listener.listen()
+        confined = ["unshare", "--pid", "--net", "--mount", "--fork", "--kill-child", harness, root]
+        command, fds = [*confined, str(listener.fileno())], [listener.fileno()]
+        agent = subprocess.Popen(command, env=os.environ | _OPTIONS, pass_fds=fds, stdout=log, stderr=log)
+    try:
+        for kind in luck.choices(list(_REQUESTS), k=4000 * EFFORT):
+            root.chmod(0o755)
+            replies[_last_reply(path, sent := _conversation(luck, kind))] += 1
+            assert not (tmp_path / "log").read_text(errors="replace"), sent[:300]
+        assert _last_reply(path, encode_frame(Request.PING, encode_fields(0))) is Reply.DONE
+    finally:
+        # It has changed its user, so no signal follows its parent's death.
+        for pid in leaks.children(agent.pid):
+            os.kill(pid, signal.SIGKILL)
+        agent.wait()
+        subprocess.run(["rm", "-rf", root], check=True)
+    assert min(replies[Reply.DONE], replies[Reply.FAILED]) > 200
+
+
+def test_layer_files(tmp_path):
+    library = tmp_path / "blocks.so"
+    subprocess.run([*_GCC, "-shared", "-fPIC", "-o", library, *SOURCES.glob("snap/native/*.c")], check=True)
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    command = [sys.executable, "-m", "tests.fuzz.layers", library, tmp_path]
+    subprocess.run(
+        command, env=os.environ | _OPTIONS | {"LD_PRELOAD": runtime}, cwd=SOURCES.parent, check=True
+    )

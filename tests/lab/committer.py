@@ -1,0 +1,39 @@
+"""Runs in the lab. It commits snapshots until the power goes, and checks them on the next boot."""
+
+import itertools
+import subprocess
+import threading
+from pathlib import Path
+
+from tests.support import marks, prepare
+from tests.support.daemon import AENVD, Daemon, eventually
+
+prepare.isolate()
+home = Path("/scratch/home")
+is_first_boot = not home.exists()
+daemon = Daemon(home).start()
+
+
+def announce_the_next_upload():
+    before = len(list(daemon.repository.glob("blobs/*/[!.]*")))
+    eventually(lambda: len(list(daemon.repository.glob("blobs/*/[!.]*"))) > before)
+    print("in the middle of a commit", flush=True)
+
+
+if is_first_boot:
+    print("running", id := marks.create(daemon), flush=True)
+    for number in itertools.count():
+        marks.set_mark(daemon, id, name := f"snapshot{number}")
+        if number == 2:
+            threading.Thread(target=announce_the_next_upload).start()
+        marks.ask(daemon, id, "snapshots", name=name)
+        print("acknowledged", name, flush=True)
+
+for snapshot in daemon.api.get("/snapshots").json():
+    name = snapshot["snapshotID"].partition(":")[0]
+    assert marks.mark_of(daemon, name) == marks.mark_for(name)
+    print("whole", name, flush=True)
+print("lost", [line for line in daemon.log_path.read_text().splitlines() if "power_loss" in line])
+daemon.assert_nothing_leaked()
+subprocess.run([*AENVD, "verify"], env=daemon.environment, check=True)
+daemon.stop()

@@ -1,0 +1,35 @@
+"""The lab loses its power in the middle of a commit, on Firecracker and ublk.
+
+It takes too long for every run, so it runs only by name: sudo scripts/test tests/lab/power_loss.py
+"""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.lab.lab import console_of, lab
+from tests.support.daemon import eventually
+
+_SECONDS = 1800
+
+
+@pytest.mark.timeout(2 * _SECONDS)
+def test_every_acknowledged_snapshot_is_whole(tmp_path):
+    script = f"AENVD_TEST_VMM=firecracker AENVD_TEST_DISKS=ublk {sys.executable} -m tests.lab.committer"
+    with lab(script, tmp_path) as command:
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL) as machine:
+            try:
+                eventually(
+                    lambda: machine.poll() is not None or "in the middle" in console_of(tmp_path), _SECONDS
+                )
+            finally:
+                machine.kill()
+        print(before := console_of(tmp_path))
+        assert re.findall(r"acknowledged (\w+)", before) == ["snapshot0", "snapshot1"]
+        subprocess.run(command, check=True, timeout=_SECONDS, stdin=subprocess.DEVNULL)
+    after = console_of(tmp_path)
+    assert "lab status 0" in after
+    assert {"snapshot0", "snapshot1"} <= set(re.findall(r"whole (\w+)", after))
+    assert re.search(r"running (\w+)", before)[1] in after.partition("lost [")[2]
