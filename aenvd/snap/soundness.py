@@ -8,7 +8,7 @@ import hashlib
 import mmap
 import os
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -25,7 +25,7 @@ from aenvd.tasks import in_abandoned_thread, in_thread
 _ATTRIBUTE = "user.aenvd.xxh3"
 # A start waits for this much to be checked. The rest is checked while the guest runs.
 _WORTH_WAITING = 64 * MIB
-_REMEMBERED = 50_000
+_REMEMBERED = 20_000
 _POLL_SECONDS = 0.2
 
 Place = tuple[Blob, Path]
@@ -97,23 +97,32 @@ class Soundness:
     """Each version of a file is checked once while the daemon runs."""
 
     def __init__(self) -> None:
-        self._checks: OrderedDict[_Version, Future[None]] = OrderedDict()
+        self._checks: OrderedDict[str, tuple[_Version, Future[None]]] = OrderedDict()
         self._small, self._large = ThreadPoolExecutor(4, "check"), ThreadPoolExecutor(1, "check-large")
+        self._passed: Future[None] = Future()  # stands for each that has, as a future takes kilobytes
+        self._passed.set_result(None)
 
     def close(self) -> None:
         for checkers in (self._small, self._large):
             checkers.shutdown(wait=False, cancel_futures=True)
 
-    def _check(self, place: Place, version: _Version, *, soon: bool) -> Future[None]:
-        check = self._checks.pop(version, None)
-        if check is None or (
-            check.done() and check.exception() and not isinstance(check.exception(), DataLost)
-        ):
-            check = (self._small if soon else self._large).submit(check_file, *place)
-        self._checks[version] = check
+    def forget(self, names: Iterable[str]) -> None:
+        for name in names:
+            self._checks.pop(name, None)
+
+    def _earlier(self, name: str, version: _Version) -> Future[None] | None:
+        checked, check = self._checks.get(name, (None, self._passed))
+        if checked != version:
+            return None
+        if not check.done() or isinstance(check.exception(), DataLost):
+            return check
+        return None if check.exception() else self._passed
+
+    def _note(self, name: str, version: _Version, check: Future[None]) -> None:
+        self._checks[name] = (version, check)
+        self._checks.move_to_end(name)
         if len(self._checks) > _REMEMBERED:
             self._checks.popitem(last=False)
-        return check
 
     async def begin(self, places: Sequence[Place]) -> list[Future[None]]:
         """Raises what is known or soon found. Returns the checks that go on, for `watch`."""
@@ -122,15 +131,20 @@ class Soundness:
             with storage_errors("open a layer"):
                 return [_Version((status := path.stat()).st_ino, status.st_mtime_ns) for _, path in places]
 
-        budget, awaited, left = _WORTH_WAITING, list[Future[None]](), list[Future[None]]()
+        budget, awaited, left = _WORTH_WAITING, [], []
         places = sorted(places, key=lambda place: place[0].size)
-        for place, version in zip(places, await in_thread(versions), strict=True):
-            known = self._checks.get(version)
-            budget -= 0 if known and known.done() else place[0].size
-            check = self._check(place, version, soon=budget >= 0)
-            (awaited if check.done() or budget >= 0 else left).append(check)
-        for check in awaited:
+        for (blob, path), version in zip(places, await in_thread(versions), strict=True):
+            check = self._earlier(blob.name, version)
+            budget -= 0 if check and check.done() else blob.size
+            check = check or (self._small if budget >= 0 else self._large).submit(check_file, blob, path)
+            self._note(blob.name, version, check)
+            if check.done() or budget >= 0:
+                awaited.append((blob.name, version, check))
+            else:
+                left.append(check)
+        for name, version, check in awaited:
             check.result() if check.done() else await in_abandoned_thread(check.result)
+            self._note(name, version, self._passed)
         return left
 
     @staticmethod

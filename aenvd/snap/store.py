@@ -232,6 +232,7 @@ class Store:
         names, self._unheld = self._unheld - self.holds.keys(), set()
         pins = {name for name in names if name.startswith(DIGEST_PREFIX)}
         self._present -= pins
+        self.soundness.forget(names - pins)
         done = trio.Event()
         self._unpinning.update(dict.fromkeys(pins, done))
         try:

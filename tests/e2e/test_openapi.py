@@ -81,8 +81,9 @@ def test_every_route_answers_as_described(new_daemon, registry):
     for setting in ("network", "paused-retention", "balloon"):
         call(f"PUT {box}/{setting}", {"amountMB": 0})
     inside = {"E2b-Sandbox-Id": handle["sandboxID"], "X-Access-Token": handle["envdAccessToken"]}
+    call("POST /archive?path=/tmp", content=tar(entry("a", b"a")), headers=inside)
     call("POST /files?path=a", files={"file": b"a"}, headers=inside)
-    for request in ("GET /files?path=a", "GET /envs", "GET /archive?path=a", "POST /archive?path=/tmp"):
+    for request in ("GET /files?path=a", "GET /envs", "GET /archive?path=a"):
         call(request, headers=inside)
     for request in ("POST /process.Process/List", "POST /filesystem.Filesystem/Stat"):
         call(request, {}, headers=inside)

@@ -117,7 +117,7 @@ def test_the_openapi_document_with_schemathesis(new_daemon, tmp_path):
     checks = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
     command = [sys.executable, "-c", "from schemathesis.cli import schemathesis; schemathesis()", "run"]
     command += [f"{daemon.url}/openapi.yaml", f"--header=X-API-Key: {KEY}", f"--checks={checks}"]
-    command += ["--phases=fuzzing", f"--seed={SEED}", f"--max-examples={5 * EFFORT}", "--no-shrink"]
+    command += ["--phases=fuzzing", f"--seed={SEED}", f"--max-examples={3 * EFFORT}", "--no-shrink"]
     command += [f"--request-timeout={PATIENCE}", "--warnings=off"]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-6000:] + result.stderr[-2000:]

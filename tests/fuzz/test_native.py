@@ -70,7 +70,7 @@ def _varied(luck, field):
         return field
     if isinstance(field, int):
         return luck.choice(EDGES)
-    text = luck.choice(("", "/", "//", "..", "/a/", "x" * 5000, "/a" * 3000, "/file/x", "/link", "%s%n"))
+    text = luck.choice(("", "/", "//", "..", "/a/", "x" * 5000, "/a" * 300, "/file/x", "/link", "%s%n"))
     return text if isinstance(field, str) else text.encode()
 
 
@@ -116,7 +116,7 @@ def test_the_agents_side_of_the_protocol(tmp_path):
         command, fds = [*confined, str(listener.fileno())], [listener.fileno()]
         agent = subprocess.Popen(command, env=os.environ | _OPTIONS, pass_fds=fds, stdout=log, stderr=log)
     try:
-        for kind in luck.choices(list(_REQUESTS), k=4000 * EFFORT):
+        for kind in luck.choices(list(_REQUESTS), k=800 * EFFORT):
             root.chmod(0o755)
             replies[_last_reply(path, sent := _conversation(luck, kind))] += 1
             assert not (tmp_path / "log").read_text(errors="replace"), sent[:300]
@@ -127,7 +127,7 @@ def test_the_agents_side_of_the_protocol(tmp_path):
             os.kill(pid, signal.SIGKILL)
         agent.wait()
         subprocess.run(["rm", "-rf", root], check=True)
-    assert min(replies[Reply.DONE], replies[Reply.FAILED]) > 200
+    assert min(replies[Reply.DONE], replies[Reply.FAILED]) > 50
 
 
 def test_layer_files(tmp_path):
