@@ -50,7 +50,7 @@ class Departures:
         self._under_way: dict[str, trio.Event] = {}
         for record in node.registry.records():
             if record.handoff and (sandbox := node.find(record.id)):
-                tasks.start_soon(self._settle, sandbox)
+                tasks.start_soon(self._settle, sandbox, record.handoff)
 
     async def wait_for(self, sandbox_id: str) -> None:
         """Until it is here, or there, or in doubt."""
@@ -76,14 +76,14 @@ class Departures:
             self._gone[sandbox.id] = handoff
             if len(self._gone) > _DEPARTURES_KEPT:
                 del self._gone[next(iter(self._gone))]
-            await despite_cancellation(sandbox.depart(ledger.departure(sandbox.id, handoff)))
+            await despite_cancellation(sandbox.depart(handoff, ledger.departure(sandbox.id, handoff)))
             log.info("sandbox moved", sandbox=sandbox.id, node=handoff.node)
         else:
-            await despite_cancellation(sandbox.take_back())
+            await despite_cancellation(sandbox.take_back(handoff))
 
-    async def _settle(self, sandbox: Sandbox) -> None:
+    async def _settle(self, sandbox: Sandbox, handoff: Handoff) -> None:
         """Ask until the taker answers. If it has not decided yet, this makes it refuse."""
-        while (handoff := sandbox.record.handoff) and sandbox.record.state is not State.GONE:
+        while sandbox.awaits(handoff):
             try:
                 request = f"POST /cluster/handoffs/{handoff.id}"
                 reply = await self._fleet.calls.ask(self.taker(handoff), request)
@@ -153,4 +153,5 @@ class Departures:
         finally:
             del self._under_way[sandbox.id]
             done.set()
-            self._tasks.start_soon(self._settle, sandbox)
+            if sandbox.record.handoff:
+                self._tasks.start_soon(self._settle, sandbox, sandbox.record.handoff)

@@ -53,13 +53,18 @@ class Movable(Life):
                 raise
             await offer(*packed)
 
-    async def depart(self, also: Sequence[Statement]) -> None:
-        async with self._turn():
-            await self._forget(None, also)
+    def awaits(self, handoff: Handoff) -> bool:
+        return self.record.handoff == handoff and self.record.state is not State.GONE
 
-    async def take_back(self) -> None:
+    async def depart(self, handoff: Handoff, also: Sequence[Statement]) -> None:
         async with self._turn():
-            await self._save(evolve(self.record, handoff=None), durable=True)
+            if self.awaits(handoff):
+                await self._forget(None, also)
+
+    async def take_back(self, handoff: Handoff) -> None:
+        async with self._turn():
+            if self.awaits(handoff):
+                await self._save(evolve(self.record, handoff=None), durable=True)
         await self.carry_on()
 
     async def arrive(self, record: Record, cutting: Sequence[Point], also: Sequence[Statement]) -> None:

@@ -1,0 +1,66 @@
+"""What each earlier release stored opens in this one.
+
+It needs the git history, so it runs only by name: sudo scripts/test tests/e2e/from_releases.py
+"""
+
+import subprocess
+from pathlib import Path
+
+import pytest
+from e2b import Sandbox, Volume
+
+from aenvd.client import Branches
+from tests.support import marks
+from tests.support.daemon import AENVD, SMALL_GUESTS, Daemon
+from tests.support.guests import assert_counting, sh, start_counter
+from tests.support.images import build
+
+RELEASES = ["5c64db9"]
+
+
+def _store_things(daemon):
+    build(
+        daemon, "built", fromTemplate="base", steps=[{"type": "RUN", "args": ["echo step > /home/user/made"]}]
+    )
+    Volume.create("volume").write_file("/file", "in a volume")
+    box = Sandbox.create("built", timeout=3600, volume_mounts={"/data": "volume"})
+    start_counter(box)
+    marks.set_mark(daemon, box.sandbox_id, "checkpoint")
+    Branches(box).checkpoint()
+    marks.set_mark(daemon, box.sandbox_id, "snapshot")
+    box.create_snapshot("saved")
+    marks.set_mark(daemon, box.sandbox_id, "paused")
+    [disk_only] = box.fork()
+    disk_only.pause(mode="filesystem")
+    return box, disk_only
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("release", RELEASES)
+def test_what_it_stored_opens(release, tmp_path, monkeypatch):
+    archive = subprocess.check_output(["git", "archive", release], cwd=Path(__file__).parents[2])
+    (source := tmp_path / "source").mkdir()
+    subprocess.run(["tar", "-xC", source], input=archive, check=True)
+    daemon = Daemon(tmp_path / "home", SMALL_GUESTS)
+    daemon.use_in_sdk(monkeypatch)
+    daemon.command = ["env", f"--chdir={source}", f"PYTHONPATH={source}", *AENVD, "serve"]
+    try:
+        box, disk_only = _store_things(daemon.start())
+        assert "cache" not in daemon.api.get("/nodes").json()[0]  # so it really was that release
+        daemon.stop()
+        daemon.command = [*AENVD, "serve"]
+        daemon.start()
+        subprocess.run([*AENVD, "verify"], env=daemon.environment, check=True)
+
+        assert_counting(box.connect())
+        assert marks.read_mark(daemon, box.sandbox_id) == marks.mark_for("paused")
+        assert sh(box, "cat /data/file") == "in a volume"
+        Branches(box).rollback(*Branches(box).checkpoints())
+        assert marks.read_mark(daemon, box.sandbox_id) == marks.mark_for("checkpoint")
+        assert marks.mark_of(daemon, "saved") == marks.mark_for("snapshot")
+        marks.resume(daemon, disk_only.sandbox_id)
+        assert marks.read_mark(daemon, disk_only.sandbox_id) == (None, marks.mark_for("paused").disk)
+        assert sh(Sandbox.create("built"), "cat made") == "step"
+        assert daemon.take_errors() == []
+    finally:
+        daemon.dispose()
