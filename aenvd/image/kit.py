@@ -1,4 +1,4 @@
-"""`aenvd setup`: builds the guest kit, and fetches Firecracker where it could run."""
+"""`aenvd setup`: builds the guest kit, and fetches the console's scripts and a Firecracker that could run."""
 
 import hashlib
 import io
@@ -20,6 +20,7 @@ from aenvd.files import flush, locked
 from aenvd.image.debian import build_debian_parts
 from aenvd.image.kernel import bare_kernel, build_initrd, kernel_release
 from aenvd.image.tools import run, say, step
+from aenvd.image.web_assets import fetch_web_assets, missing_packages
 from aenvd.sandbox.kit import (
     DEBIAN_RECIPE,
     FIRECRACKER_VERSION,
@@ -125,6 +126,15 @@ def _fetch_firecracker(config: Config) -> None:
         say(f"    going on with QEMU: {error}")
 
 
+def _fetch_web_assets(config: Config) -> None:
+    if missing_packages(config.deps):
+        try:
+            with step("Downloading the console's scripts"):
+                fetch_web_assets(config.deps)
+        except SetupError as error:
+            say(f"    going on without the console's terminal and charts: {error}")
+
+
 def set_up(config: Config) -> Kit:
     """Does only what has not been done. Daemons that share the folder may call this at once."""
     os.umask(0o022)  # the kit is read by VMMs, and the guest's files by its users
@@ -141,6 +151,7 @@ def set_up(config: Config) -> Kit:
             ):
                 _assemble(debian, draft, own_kernel(config.deps))
         _fetch_firecracker(config)
+        _fetch_web_assets(config)
     kit = Kit.find(config.deps)
     assert kit
     return kit

@@ -22,6 +22,7 @@ from aenvd.image.interpreter.template import system_layer
 from aenvd.image.kernel import modules_in_load_order
 from aenvd.image.kit import set_up
 from aenvd.image.tools import run, step
+from aenvd.image.web_assets import fetch_web_assets
 
 CACHE = Path(os.environ.get("AENVD_TEST_CACHE", "/var/cache/aenvd-tests"))
 DEPS = CACHE / "deps"
@@ -152,6 +153,7 @@ def everything():
         jobs += [pool.submit(provide, *each) for each in wanted.items() if not each[0].exists()]
     for job in jobs:
         job.result()
+    fetch_web_assets(DEPS)  # set-up only warns if it cannot
 
 
 def isolate():

@@ -1,0 +1,61 @@
+"""The console's pages and forms: Quart, behind the session."""
+
+from typing import Any, cast
+
+import trio
+from quart import request
+from quart_trio import QuartTrio
+from werkzeug.routing import BaseConverter
+
+from aenvd.console import actions, builds, catalog, files, lineage, overview, sandbox, sandboxes, sign_in
+from aenvd.console.context import Console
+from aenvd.proxy.exchange import Exchange
+
+_FORM_LIMIT = 1 << 20
+_MODULES = (sign_in, overview, sandboxes, sandbox, actions, files, lineage, catalog, builds)
+
+
+class _Id(BaseConverter):
+    regex = "[a-z0-9]{20}"
+
+
+async def _set_aside(error: Exception) -> Any:
+    """The front reports it, as it does those of streams."""
+    cast(Any, request.scope)["errors"].append(error)
+    return "", 500
+
+
+class Pages:
+    def __init__(self, console: Console) -> None:
+        self._sessions = console.sessions
+        self._quart = QuartTrio("aenvd.console", static_folder=None)
+        self._quart.url_map.converters["id"] = _Id
+        self._quart.url_map.merge_slashes = False
+        self._quart.extensions["console"] = console
+        self._quart.register_error_handler(Exception, _set_aside)
+        for module in _MODULES:
+            self._quart.register_blueprint(module.routes, url_prefix="/console")
+
+    async def serve(self, exchange: Exchange) -> None:
+        """Raises what a view raises."""
+        if exchange.path != sign_in.PATH:
+            is_visit = exchange.method in ("GET", "HEAD")
+            (self._sessions.check_cookie if is_visit else self._sessions.check_token)(exchange)
+        body = b"" if exchange.is_tunnel else await exchange.body(_FORM_LIMIT)
+        inbox, replies = [{"type": "http.request", "body": body}], []
+
+        async def receive() -> Any:
+            return inbox.pop() if inbox else await trio.sleep_forever()
+
+        async def send(message: Any) -> None:
+            replies.append(message)
+
+        scope: Any = {**exchange.scope, "exchange": exchange, "errors": []}
+        await self._quart(scope, receive, send)
+        if scope["errors"]:
+            raise scope["errors"][0]
+        head, *pieces = replies
+        await exchange.start(
+            head["status"], {name.decode(): value.decode() for name, value in head["headers"]}
+        )
+        await exchange.finish(b"".join(piece["body"] for piece in pieces))

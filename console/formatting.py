@@ -1,0 +1,64 @@
+"""Sizes, times and messages, as people read them."""
+
+import re
+from datetime import UTC, datetime
+
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+_SPANS = ((86400, "d"), (3600, "h"), (60, "min"))
+_ESCAPES = re.compile(
+    r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[ -/]*[0-~])|[\0-\x08\x0b-\x1f]"
+)
+
+
+def size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, len(_UNITS) - 1)
+    scaled = count / 1024**power
+    return f"{scaled:.{int(scaled < 100)}f}".removesuffix(".0") + f" {_UNITS[power]}"
+
+
+def mebibytes(count: int) -> str:
+    return size(count << 20)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{seconds * 1000:.3g} ms" if seconds < 0.9995 else "1 s"
+    return f"{seconds:.3g} s" if seconds < 100 else f"{seconds / 60:,.0f} min"
+
+
+def seconds_until(timestamp: str) -> float:
+    return (datetime.fromisoformat(timestamp) - datetime.now(UTC)).total_seconds()
+
+
+def relative(timestamp: str) -> str:
+    ahead = seconds_until(timestamp)
+    if -10 < ahead < 1:
+        return "just now"
+    length, unit = next((span for span in _SPANS if abs(ahead) >= 1.5 * span[0]), (1, "s"))
+    amount = f"{round(abs(ahead) / length):,} {unit}"
+    return f"in {amount}" if ahead > 0 else f"{amount} ago"
+
+
+def exact(timestamp: str) -> str:
+    return f"{datetime.fromisoformat(timestamp).astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith(("x", "s")) else "s")
+
+
+def sentence(message: str) -> str:
+    """A message that starts with the name of a field keeps its case."""
+    first = message.partition(" ")[0]
+    text = message[0].upper() + message[1:] if first.isalpha() and first.islower() else message
+    return text if text.endswith((".", "?")) else f"{text}."
+
+
+def plain(text: str) -> str:
+    """Without what only a terminal could follow."""
+    return _ESCAPES.sub("", re.sub(r"\r+\n?", "\n", text))
+
+
+FILTERS = {
+    each.__name__: each for each in (size, mebibytes, duration, relative, exact, counted, sentence, plain)
+}

@@ -1,0 +1,59 @@
+"""A submitted form's fields. An error names the field as its label does."""
+
+import re
+
+from quart import request
+from werkzeug.datastructures import MultiDict
+
+from aenvd.errors import InvalidRequest
+from aenvd.proxy.exchange import whole_number
+from aenvd.strict import shown
+
+# A person needs longer than the API's default of five minutes.
+USUAL_LIFETIME = 3600
+
+
+class Form:
+    def __init__(self, fields: "MultiDict[str, str]") -> None:
+        self.fields = fields
+
+    def text(self, name: str) -> str | None:
+        return self.fields.get(name, "").strip() or None
+
+    def required(self, name: str, label: str) -> str:
+        if text := self.text(name):
+            return text
+        raise InvalidRequest(f"{label} must not be empty")
+
+    def flag(self, name: str) -> bool:
+        return name in self.fields
+
+    def number(self, name: str, label: str) -> int | None:
+        return whole_number(text, label) if (text := self.text(name)) else None
+
+    def lifetime(self) -> int:
+        """In seconds."""
+        minutes = self.number("minutes", "Minutes")
+        if minutes == 0:
+            raise InvalidRequest("Minutes must be at least 1")
+        return minutes * 60 if minutes else USUAL_LIFETIME
+
+    def words(self, name: str) -> list[str]:
+        return self.fields.get(name, "").replace(",", " ").split()
+
+    def pairs(self, name: str, label: str) -> dict[str, str]:
+        """One KEY=value on each line."""
+        found: dict[str, str] = {}
+        for number, line in enumerate(re.split(r"\r\n?|\n", self.fields.get(name, "")), 1):
+            key, equals, value = map(str.strip, line.partition("="))
+            if key in found:
+                raise InvalidRequest(f"{label}, line {number}: {shown(key)} is given twice")
+            if key and equals:
+                found[key] = value
+            elif line.strip():
+                raise InvalidRequest(f"{label}, line {number}: expected KEY=value, not {shown(line)}")
+        return found
+
+
+async def submitted() -> Form:
+    return Form(await request.form)

@@ -1,0 +1,118 @@
+// Draws each [data-chart] from the samples that come with the page.
+
+import uPlot from "./vendor/uPlot.esm.js";
+
+const HISTORY = "aenvd.history";
+const HISTORY_SECONDS = 900;
+const SHORTEST_SECONDS = 60;
+const GAP_SECONDS = 90;
+const HEIGHT = 170;
+
+const brief = (number) => Number(number.toPrecision(3)).toLocaleString("en");
+const UNITS = {
+  count: { show: (value) => value.toLocaleString("en"), steps: [1, 2, 5].flatMap((n) => [0, 1, 2, 3, 4, 5, 6].map((p) => n * 10 ** p)) },
+  percent: { show: (value) => `${brief(value)}%` },
+  seconds: { show: (value) => (value < 1 ? `${brief(value * 1000)} ms` : `${brief(value)} s`) },
+  bytes: {
+    steps: Array.from({ length: 50 }, (_, power) => 2 ** power),
+    show(value) {
+      const power = Math.floor(Math.log2(value || 1) / 10);
+      return `${brief(value / 1024 ** power)} ${["B", "KiB", "MiB", "GiB", "TiB", "PiB"][power]}`;
+    },
+  },
+};
+
+/** A gateway keeps no history, so the overview's is gathered here, and lasts as long as the tab. */
+function currentSamples() {
+  const { dataset } = document.getElementById("samples");
+  const given = JSON.parse(dataset.samples);
+  if (!("accumulates" in dataset)) return given;
+  const [{ time }] = given;
+  const earlier = JSON.parse(sessionStorage.getItem(HISTORY) ?? "[]");
+  const history = [...earlier.filter((each) => each.time < time && each.time > time - HISTORY_SECONDS), ...given];
+  sessionStorage.setItem(HISTORY, JSON.stringify(history));
+  return history;
+}
+
+function withGaps(samples) {
+  return samples.flatMap((sample, at) =>
+    at && sample.time - samples[at - 1].time > GAP_SECONDS ? [{ time: sample.time - 1 }, sample] : [sample],
+  );
+}
+
+/** A pair is a running total and a count, and stands for the mean since the sample before. */
+function valueOf(key, sample, before) {
+  if (!Array.isArray(sample[key])) return sample[key] ?? null;
+  const [total, count] = sample[key].map((value, at) => value - before?.[key]?.[at]);
+  return count > 0 && total >= 0 ? total / count : null;
+}
+
+const clock = (time, withSeconds) => new Date(time * 1000).toTimeString().slice(0, withSeconds ? 8 : 5);
+
+class Chart {
+  constructor(figure) {
+    const { unit, series, least } = JSON.parse(figure.dataset.chart);
+    const { show, steps } = UNITS[unit];
+    const frame = figure.querySelector(".plot");
+    const entries = [...figure.querySelectorAll(".legend li")];
+    const swatch = (at) => getComputedStyle(entries[at].firstChild).color;
+    const axis = {
+      font: `11px ${getComputedStyle(figure).fontFamily}`,
+      stroke: () => getComputedStyle(frame).color,
+      grid: { stroke: () => getComputedStyle(figure).borderTopColor, width: 1 },
+      ticks: { show: false },
+    };
+    const showValues = ({ data, cursor }) => {
+      entries.forEach((entry, at) => {
+        const value = cursor.idx == null ? data[at + 1]?.findLast((each) => each != null) : data[at + 1][cursor.idx];
+        entry.lastChild.textContent = value == null ? "–" : show(value);
+      });
+    };
+    const isSparse = unit === "seconds";
+    const lines = series.map((_, at) => ({
+      stroke: () => swatch(at),
+      fill: at || isSparse ? undefined : () => swatch(at).replace("rgb(", "rgba(").replace(")", ", 0.1)"),
+      width: 1.75,
+      spanGaps: isSparse,
+      points: { show: (plot) => isSparse || plot.data[0].length < 2, size: 6, fill: () => swatch(at) },
+    }));
+    const options = {
+      width: frame.clientWidth,
+      height: HEIGHT,
+      padding: [8, 16, 0, 0],
+      legend: { show: false },
+      cursor: { y: false, drag: { x: false }, points: { show: false } },
+      scales: {
+        x: { range: ({ data: [times] }) => [Math.min(times[0], times.at(-1) - SHORTEST_SECONDS), times.at(-1)] },
+        y: { range: (_plot, _lowest, highest) => [0, Math.max((highest ?? 0) * (unit === "percent" ? 1 : 1.1), least)] },
+      },
+      axes: [
+        { ...axis, grid: { show: false }, size: 26, space: 80, values: (_plot, times, _axis, _space, step) => times.map((time) => clock(time, step < 60)) },
+        { ...axis, size: 66, incrs: steps?.toSorted((a, b) => a - b), values: (_plot, values) => values.map(show) },
+      ],
+      series: [{}, ...lines],
+      hooks: { setCursor: [showValues], setData: [showValues] },
+    };
+    this.keys = series.map(([, key]) => key);
+    this.plot = new uPlot(options, [[], ...series.map(() => [])], frame);
+    new ResizeObserver(() => this.plot.setSize({ width: frame.clientWidth, height: HEIGHT })).observe(frame);
+    document.addEventListener("themechange", () => this.plot.redraw(false));
+  }
+
+  show(samples) {
+    const columns = this.keys.map((key) => samples.map((sample, at) => valueOf(key, sample, samples[at - 1])));
+    if (samples.length) this.plot.setData([samples.map((sample) => sample.time), ...columns]);
+  }
+}
+
+const charts = [...document.querySelectorAll("[data-chart]")].map((figure) => new Chart(figure));
+
+function draw() {
+  const samples = withGaps(currentSamples());
+  for (const chart of charts) chart.show(samples);
+}
+
+if (charts.length) {
+  draw();
+  document.addEventListener("refreshed", draw);
+}

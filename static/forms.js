@@ -1,0 +1,83 @@
+// Forms are posted from here, with the token. One that is refused stays as it was typed.
+
+import { holdPolls, refresh, showInPlace } from "./live.js";
+import { confirmed, toast, toastOnNextPage } from "./messages.js";
+import { SIGN_IN, forgetToken, keepToken, request } from "./session.js";
+
+const TYPING_MS = 200;
+
+function showError(form, message) {
+  const place = form.querySelector("[data-error]");
+  if (place?.parentElement.checkVisibility()) Object.assign(place, { textContent: message, hidden: !message });
+  else if (message) toast(message, { bad: true });
+}
+
+/** Returns whether the page is being left. */
+function follow(form, reply) {
+  if (reply.token) keepToken(reply.token);
+  if (reply.location === SIGN_IN) forgetToken();
+  if (reply.download) location.assign(reply.download);
+  if (reply.location) {
+    toastOnNextPage(reply.message ?? "");
+    location.assign(reply.location);
+    return true;
+  }
+  form.closest("dialog")?.close();
+  if (!form.hasAttribute("data-keeps-values")) form.reset();
+  if (reply.message) toast(reply.message);
+  return false;
+}
+
+async function post(form, button) {
+  // Read now: a poll may change the button while the question is open.
+  const url = button.getAttribute("formaction") ?? form.getAttribute("action") ?? location.href;
+  const body = new URLSearchParams(new FormData(form, button));
+  const { confirm, verb = button.ariaLabel ?? button.textContent.trim() } = button.dataset;
+  if (button.ariaBusy || (confirm && !(await confirmed(confirm, verb)))) return;
+  const release = holdPolls();
+  button.ariaBusy = "true";
+  showError(form, "");
+  try {
+    if (follow(form, JSON.parse(await request(url, { method: "POST", body })))) return;
+  } catch (error) {
+    showError(form, error.message);
+  }
+  if (document.getElementById("main")) await refresh();
+  button.ariaBusy = null;
+  release();
+}
+
+function filter(form) {
+  const query = new URLSearchParams([...new FormData(form)].filter(([, value]) => value));
+  showInPlace(query.size ? `?${query}` : location.pathname);
+}
+
+document.addEventListener("submit", (event) => {
+  if (event.target.getAttribute("method") === "post") {
+    event.preventDefault();
+    post(event.target, event.submitter);
+  } else if (event.target.hasAttribute("data-filters")) {
+    event.preventDefault();
+    filter(event.target);
+  }
+});
+
+let typing;
+document.addEventListener("input", ({ target }) => {
+  const form = target.closest("[data-filters]");
+  if (!form) return;
+  clearTimeout(typing);
+  typing = setTimeout(() => filter(form), target.matches("select") ? 0 : TYPING_MS);
+});
+
+document.addEventListener("click", ({ target }) => {
+  target.closest("[data-closes]")?.closest("dialog").close();
+  const opener = target.closest("[data-opens]");
+  if (!opener) return;
+  // The opener's other data goes into the dialog's hidden fields.
+  const { opens, ...values } = opener.dataset;
+  const dialog = document.getElementById(opens);
+  for (const [name, value] of Object.entries(values)) dialog.querySelector(`[name=${name}]`).value = value;
+  dialog.querySelector("[data-error]").hidden = true;
+  dialog.showModal();
+});

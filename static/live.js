@@ -1,0 +1,101 @@
+// Keeps the page up to date, by fetching it again and morphing its live parts.
+
+import { element } from "./messages.js";
+import { morph } from "./morph.js";
+import { parsePage, request } from "./session.js";
+
+const POLL_MS = 2000;
+const main = document.getElementById("main");
+const started = new WeakSet();
+let timer;
+let inFlight;
+let holds = 0;
+
+export const isAtEnd = (box) => box.scrollHeight - box.scrollTop - box.clientHeight < 8;
+
+/** For a part that is slow, or that needs the session's token. */
+async function load(part) {
+  started.add(part);
+  try {
+    part.replaceChildren(...parsePage(await request(part.dataset.load)).body.childNodes);
+  } catch (error) {
+    part.replaceChildren(element("p", "notice bad", error.message));
+  }
+}
+
+function settle(following) {
+  for (const part of document.querySelectorAll("[data-load]")) if (!started.has(part)) load(part);
+  for (const box of document.querySelectorAll("[data-follows]")) {
+    if (following.includes(box) || !started.has(box)) box.scrollTop = box.scrollHeight;
+    started.add(box);
+  }
+}
+
+function apply(page, selector) {
+  const focused = document.activeElement;
+  const following = [...document.querySelectorAll("[data-follows]")].filter(isAtEnd);
+  for (const part of document.querySelectorAll(selector)) {
+    const fresh = page.getElementById(part.id);
+    if (fresh) morph(part, fresh);
+  }
+  if (focused.isConnected && focused !== document.activeElement) focused.focus({ preventScroll: true });
+  main.dataset.stamp = page.getElementById("main").dataset.stamp;
+  settle(following);
+  document.dispatchEvent(new Event("refreshed"));
+}
+
+function stop() {
+  clearTimeout(timer);
+  inFlight?.abort();
+}
+
+function schedule() {
+  clearTimeout(timer);
+  if (!holds && !document.hidden && document.querySelector("[data-live]")) {
+    timer = setTimeout(() => refresh({ isPoll: true }), POLL_MS);
+  }
+}
+
+export async function refresh({ isPoll = false } = {}) {
+  stop();
+  const { signal } = (inFlight = new AbortController());
+  const banner = document.getElementById("stale");
+  try {
+    const page = parsePage(await request(location.href, { signal, headers: isPoll ? { "X-Poll": "1" } : {} }));
+    if (isPoll && page.getElementById("main").dataset.stamp !== main.dataset.stamp) return await refresh();
+    apply(page, isPoll ? "[data-live]" : "[data-live], [data-refresh]");
+    banner.hidden = true;
+  } catch (error) {
+    if (signal.aborted) return;
+    if (error.status === 404) return location.reload(); // which says what became of it
+    banner.textContent = `${error.message} This page may be out of date, and keeps trying.`;
+    banner.hidden = false;
+  }
+  schedule();
+}
+
+/** No poll runs until the returned function is called. */
+export function holdPolls() {
+  holds += 1;
+  stop();
+  return () => {
+    holds -= 1;
+    schedule();
+  };
+}
+
+/** Changes the page's query, without loading it anew. */
+export function showInPlace(url) {
+  history.replaceState(null, "", url);
+  return refresh();
+}
+
+if (main) {
+  settle([]);
+  schedule();
+  document.addEventListener("visibilitychange", () => {
+    if (!document.hidden && !holds && document.querySelector("[data-live]")) refresh({ isPoll: true });
+  });
+  // A page that comes back from the browser's history may have been left in the middle of an action.
+  addEventListener("pageshow", (event) => event.persisted && location.reload());
+}

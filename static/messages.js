@@ -1,0 +1,42 @@
+// Toasts and questions.
+
+const CARRIED = "aenvd.message";
+const TOAST_MS = 5000;
+
+export function element(tag, className = "", text = "") {
+  return Object.assign(document.createElement(tag), { className, textContent: text });
+}
+
+/** One that stays is removed by its caller, or by its button. */
+export function toast(text, { bad = false, stays = bad } = {}) {
+  const box = element("div", bad ? "toast bad" : "toast");
+  const dismiss = element("button", "quiet icon-only", "×");
+  dismiss.ariaLabel = "Dismiss";
+  dismiss.addEventListener("click", () => box.remove());
+  box.append(element("p", "", text), dismiss);
+  document.getElementById("toasts").append(box);
+  if (!stays) setTimeout(() => box.remove(), TOAST_MS);
+  return box;
+}
+
+export const toastOnNextPage = (text) => sessionStorage.setItem(CARRIED, text);
+
+export function showCarriedToast() {
+  const text = sessionStorage.getItem(CARRIED);
+  sessionStorage.removeItem(CARRIED);
+  if (text) toast(text);
+}
+
+/** `text` is a question, followed by its consequences. */
+export function confirmed(text, verb) {
+  const dialog = document.getElementById("confirm");
+  const end = text.lastIndexOf("? ") + 1;
+  dialog.querySelector("h2").textContent = text.slice(0, end);
+  dialog.querySelector("p").textContent = text.slice(end);
+  dialog.querySelector("[value=yes]").textContent = verb;
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((resolve) => {
+    dialog.addEventListener("close", () => resolve(dialog.returnValue === "yes"), { once: true });
+  });
+}

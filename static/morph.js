@@ -1,0 +1,58 @@
+// Makes part of the page match a newer copy, touching only what differs, so that focus, selection and
+// scrolling stay. No library does this here, since the console must work before any has been downloaded.
+
+const USERS_ATTRIBUTES = new Set(["open", "aria-busy"]);
+
+// Form controls shadow their form's properties, `id` among them.
+const keyOf = (node) => (node.nodeType === Node.ELEMENT_NODE && node.getAttribute("id")) || "";
+const isSelectedRow = (node) => node.nodeName === "TR" && node.querySelector("input:checked");
+
+function copyAttributes(old, fresh) {
+  for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
+    const value = fresh.getAttribute(name);
+    if (USERS_ATTRIBUTES.has(name) || value === old.getAttribute(name)) continue;
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+}
+
+function pairChildren(old, fresh) {
+  const keyed = new Map([...old.childNodes].map((node) => [keyOf(node), node]));
+  const unkeyed = Object.groupBy([...old.childNodes].filter((node) => !keyOf(node)), (node) => node.nodeName);
+  return [...fresh.childNodes].map((node) => {
+    const match = keyOf(node) ? keyed.get(keyOf(node)) : unkeyed[node.nodeName]?.shift();
+    keyed.delete(keyOf(node));
+    return [match?.nodeName === node.nodeName ? match : null, node];
+  });
+}
+
+function morphChildren(old, fresh) {
+  // White space between rows would otherwise have to move whenever they do.
+  const isFiller = (node) => node.nodeType === Node.TEXT_NODE && old.matches("tbody, ol, div.log, .stack") && !node.data.trim();
+  for (const node of [...old.childNodes, ...fresh.childNodes].filter(isFiller)) node.remove();
+
+  const pairs = pairChildren(old, fresh);
+  const kept = new Set(pairs.map(([match]) => match));
+  for (const node of [...old.childNodes].filter((each) => !kept.has(each))) {
+    if (isSelectedRow(node)) node.classList.add("off-page");
+    else node.remove();
+  }
+  let next = old.firstChild;
+  for (const [match, node] of pairs) {
+    while (next && !kept.has(next) && match) next = next.nextSibling;
+    if (match && match === next) next = next.nextSibling;
+    else old.insertBefore(match ?? node, next);
+    if (match) morph(match, node);
+  }
+}
+
+export function morph(old, fresh) {
+  if (old.nodeType !== Node.ELEMENT_NODE) {
+    if (old.data === fresh.data) return;
+    if (fresh.data.startsWith(old.data)) old.appendData(fresh.data.slice(old.length));
+    else old.data = fresh.data;
+  } else if (!old.isEqualNode(fresh) && !(old.dataset.load && old.dataset.load === fresh.dataset.load)) {
+    copyAttributes(old, fresh);
+    morphChildren(old, fresh);
+  }
+}

@@ -1,0 +1,44 @@
+// Requests to the console, with the session's token.
+
+const TOKEN = "aenvd.token";
+export const SIGN_IN = "/console/sign-in";
+export const TOKEN_HEADER = "X-CSRF-Token";
+export const UNREACHABLE = "The server cannot be reached.";
+
+export const token = () => localStorage.getItem(TOKEN) ?? "";
+export const keepToken = (value) => localStorage.setItem(TOKEN, value);
+export const forgetToken = () => localStorage.removeItem(TOKEN);
+
+export class Refusal extends Error {
+  constructor(status, body) {
+    let message = `The server answered with status ${status}.`;
+    try {
+      message = JSON.parse(body).message ?? message;
+    } catch {
+      // Something in front of the console answered.
+    }
+    super(message);
+    this.status = status;
+  }
+}
+
+export function signInAgain() {
+  location.replace(`${SIGN_IN}?${new URLSearchParams({ next: location.pathname + location.search })}`);
+}
+
+/** Resolves to the body. Throws an error whose message can be shown. */
+export async function request(url, { headers, ...options } = {}) {
+  let response, body;
+  try {
+    response = await fetch(url, { ...options, headers: { ...headers, [TOKEN_HEADER]: token() } });
+    body = await response.text();
+  } catch (error) {
+    throw error.name === "AbortError" ? error : new Error(UNREACHABLE);
+  }
+  if (response.status === 401) signInAgain();
+  if (!response.ok) throw new Refusal(response.status, body);
+  return body;
+}
+
+/** The server has escaped all text in it, and a script in it would not run. */
+export const parsePage = (html) => new DOMParser().parseFromString(html, "text/html");

@@ -1,0 +1,76 @@
+"""Real Chromium on the console. Any error in its log fails the test, a breach of the policy included."""
+
+import re
+import shutil
+from contextlib import contextmanager
+
+import httpx
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.daemon import KEY, PATIENCE
+
+_MILLISECONDS = 3000 * PATIENCE
+
+
+@contextmanager
+def running_chromium():
+    with sync_playwright() as playwright:
+        expect.set_options(timeout=_MILLISECONDS)
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+        yield browser
+        browser.close()
+
+
+class Visitor:
+    def __init__(self, context):
+        context.set_default_timeout(_MILLISECONDS)
+        self.page, self.errors = context.new_page(), []
+        self.page.on("console", lambda line: line.type == "error" and self.errors.append(line.text))
+        self.page.on("pageerror", lambda error: self.errors.append(str(error)))
+
+    def sign_in(self, key=KEY):
+        self.page.get_by_label("API key").fill(key)
+        self.page.keyboard.press("Enter")
+
+    def press(self, name):
+        self.page.get_by_role("button", name=name, exact=True).click()
+
+    def answer(self, opener, verb, **fields):
+        """Open a dialog, fill it in, and submit it."""
+        self.press(opener)
+        dialog = self.page.get_by_role("dialog")
+        for name, value in fields.items():
+            dialog.locator(f"[name={name}]").fill(value)
+        dialog.get_by_role("button", name=verb, exact=True).click()
+
+    def open_tab(self, name):
+        with self.page.expect_navigation():
+            self.page.get_by_role("link", name=name, exact=True).click()
+
+    def sees(self, text, within="body"):
+        expect(self.page.locator(within)).to_contain_text(text)
+
+    def is_refused(self, status, text):
+        """Chromium logs every refusal, so the one that was meant is taken off its errors."""
+        self.sees(text)
+        assert re.search(f"status of {status}", self.errors.pop())
+
+    def type(self, command, answer):
+        self.page.locator("#terminal[data-state=attached]").click()
+        self.page.keyboard.insert_text(command)
+        self.page.keyboard.press("Enter")
+        self.sees(answer, "#terminal")
+
+
+@contextmanager
+def visiting(browser, url):
+    with browser.new_context(base_url=url) as context:
+        yield (visitor := Visitor(context))
+        assert visitor.errors == []
+
+
+def signed_in_client(url):
+    """With the cookie and the token, and no browser."""
+    client = httpx.Client(base_url=url, timeout=PATIENCE)
+    client.headers["X-CSRF-Token"] = client.post("/console/sign-in", data={"key": KEY}).json()["token"]
+    return client
