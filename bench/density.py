@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from pathlib import Path
 
+import httpx
 import psutil
 from attrs import evolve
 
@@ -16,6 +17,7 @@ from aenvd.snap.catalog import random_id
 from bench.client import Box, Client, milliseconds
 from bench.rows import Row
 from bench.setting import Bench
+from tests.support.daemon import KEY
 
 
 def _free_mib() -> float:
@@ -110,3 +112,20 @@ def many_paused(bench: Bench) -> Iterator[Row]:
                 for _ in range(bench.scaled(300, 3))
             ]
             yield Row(f"{name}, {count} paused", "ms", *zip(*pairs, strict=True), "at most", 1.5)
+        yield from _console_lists(bench, count, [client.daemon.url for client, _ in nodes])
+
+
+def _console_lists(bench: Bench, count: int, urls: list[str]) -> Iterator[Row]:
+    """A search that finds nothing reads every record, so both are set against a plain page of few."""
+    many, few = (f"{url}/console/sandboxes" for url in urls)
+    with httpx.Client() as browser:
+        browser.post(f"{urls[0]}/console/sign-in", data={"key": KEY}).raise_for_status()
+
+        def visit(url: str) -> float:
+            return milliseconds(lambda: browser.get(url).raise_for_status())
+
+        for name, query, bound in [("list", "", 1.5), ("search with no match", "?search=absent", 3)]:
+            pairs = [(visit(many + query), visit(few)) for _ in range(bench.scaled(300, 3))]
+            yield Row(
+                f"The console's {name}, {count} paused", "ms", *zip(*pairs, strict=True), "at most", bound
+            )

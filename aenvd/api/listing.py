@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
+from functools import partial
 from urllib.parse import parse_qsl, unquote
 
 from quart import request
@@ -14,6 +15,8 @@ from aenvd.sandbox.registry import Position
 from aenvd.strict import shown
 
 POSITION_PREFIX = "sandbox "
+
+_MOST_WORDS = 16
 
 
 def position(record: Record) -> str:
@@ -37,10 +40,10 @@ def _time(text: str) -> datetime:
     return time if time.tzinfo else time.replace(tzinfo=UTC)
 
 
-def _searched_text(record: Record) -> str:
+def _mentions(word: str, record: Record) -> bool:
     options = record.options
-    metadata = " ".join(map("=".join, options.metadata.items()))
-    return f"{record.id} {options.template_name or options.template_id} {metadata}".lower()
+    metadata = " ".join(map("=".join, options.metadata.items())) if options.metadata else ""
+    return word in f"{record.id} {options.template_name or options.template_id} {metadata}".lower()
 
 
 def _filters() -> Iterator[Callable[[Record], bool]]:
@@ -53,8 +56,9 @@ def _filters() -> Iterator[Callable[[Record], bool]]:
     if query.get("startedAfter"):
         earliest = _time(query["startedAfter"])
         yield lambda record: record.started_at >= earliest
-    if words := query.get("search", "").lower().split():
-        yield lambda record: all(map(_searched_text(record).__contains__, words))
+    if len(words := query.get("search", "").lower().split()) > _MOST_WORDS:
+        raise InvalidRequest(f"search must have at most {_MOST_WORDS} words, not {len(words)}")
+    yield from (partial(_mentions, word) for word in words)
 
 
 def _states() -> list[State]:
@@ -85,4 +89,6 @@ def matching_records(after: str = "", *, running_only: bool = False) -> Iterator
         _parse_position(after) if after else None,
         newest_first=order == "desc",
     )
-    return (record for record in records if all(passes(record) for passes in filters))
+    for passes in filters:
+        records = filter(passes, records)
+    return records

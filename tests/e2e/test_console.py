@@ -50,7 +50,7 @@ def test_sign_in_create_and_use_the_terminal(daemon, browser):
         page.set_viewport_size({"width": 700, "height": 700})
         me.type("until [ $(stty size | cut -d' ' -f2) -lt 90 ]; do sleep 0.1; done; echo fits$KEPT", "fits42")
         # More than either window holds.
-        me.type("echo go$KEPT; wc -c; yes $(seq -s '' 200) | head -c 200000; echo; echo end$KEPT", "go42")
+        me.type("echo go$KEPT; n=$(wc -c); yes $(seq -s '' 200) | head -c 200000; echo; echo got$n", "go42")
         paste = """text => {
             const clipboardData = new DataTransfer();
             clipboardData.setData("text/plain", text);
@@ -58,10 +58,10 @@ def test_sign_in_create_and_use_the_terminal(daemon, browser):
         }"""
         page.evaluate(paste, ("é" * 499 + "\n") * 80)
         page.keyboard.press("Control+d")
-        me.sees("end42", "#terminal")
+        me.sees("got79920", "#terminal")
 
         page.reload()
-        me.sees("end42", "#terminal")
+        me.sees("got79920", "#terminal")
         me.press("Pause")
         me.sees("Paused", "#connection")
         me.press("Resume")

@@ -44,6 +44,7 @@ def test_search_and_the_figures_of_the_node(daemon):
     assert found("task=größe BASE") == found(one.sandbox_id[3:12]) == {one.sandbox_id}
     assert found("task=") == {one.sandbox_id, other.sandbox_id}
     assert found("größe other") == set()
+    assert "at most 16 words" in daemon.api.get("/v2/sandboxes", params={"search": "a " * 17}).text
 
     other.pause()
     [node] = daemon.api.get("/nodes").json()
