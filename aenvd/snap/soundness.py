@@ -7,6 +7,7 @@ import errno
 import hashlib
 import mmap
 import os
+import threading
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,7 +18,7 @@ from typing import NamedTuple
 import trio
 from xxhash import xxh3_128
 
-from aenvd.errors import DataLost
+from aenvd.errors import DataLost, StorageError
 from aenvd.files import MIB, opened, storage_errors
 from aenvd.snap.manifest import DIGEST_PREFIX, Blob
 from aenvd.tasks import in_abandoned_thread, in_thread
@@ -50,9 +51,9 @@ def _noted_sum(path: Path) -> bytes | None:
     return None
 
 
-def _quick_sum(path: Path, *, cached: bool) -> bytes:
+def _quick_sum(pieces: Iterable[memoryview]) -> bytes:
     quick = xxh3_128()
-    for piece in _pieces(path, cached=cached):
+    for piece in pieces:
         quick.update(piece)
     return quick.digest()
 
@@ -60,26 +61,33 @@ def _quick_sum(path: Path, *, cached: bool) -> bytes:
 def note_sum(path: Path) -> None:
     """Of a file that this node has just finished writing. It blocks."""
     if _noted_sum(path) is None:
-        checksum = _quick_sum(path, cached=True)
+        checksum = _quick_sum(_pieces(path, cached=True))
         with suppress(OSError):
             os.setxattr(path, _ATTRIBUTE, checksum)
 
 
-def check_file(blob: Blob, path: Path) -> None:
+def check_file(blob: Blob, path: Path, abandoned: threading.Event | None = None) -> None:
     """Raises StorageError. It blocks, and leaves a large file out of the page cache."""
-    cached, corrupt = blob.size <= _WORTH_WAITING, DataLost(f"layer {blob.name} is corrupt, in {path}")
+
+    def pieces() -> Iterator[memoryview]:
+        for piece in _pieces(path, cached=blob.size <= _WORTH_WAITING):
+            if abandoned and abandoned.is_set():
+                raise StorageError(f"the check of layer {blob.name} was abandoned")
+            yield piece
+
+    corrupt = DataLost(f"layer {blob.name} is corrupt, in {path}")
     with storage_errors(f"read layer {blob.name}"):
         if path.stat().st_size != blob.size:
             raise corrupt
         noted = _noted_sum(path)
-        if noted and noted == _quick_sum(path, cached=cached):
+        if noted and noted == _quick_sum(pieces()):
             return
         if blob.is_local:
             if noted:
                 raise corrupt
             return
         whole, quick = hashlib.sha256(), xxh3_128()
-        for piece in _pieces(path, cached=cached):
+        for piece in pieces():
             whole.update(piece)
             quick.update(piece)
     if DIGEST_PREFIX + whole.hexdigest() != blob.name:
@@ -98,11 +106,14 @@ class Soundness:
 
     def __init__(self) -> None:
         self._checks: OrderedDict[str, tuple[_Version, Future[None]]] = OrderedDict()
-        self._small, self._large = ThreadPoolExecutor(4, "check"), ThreadPoolExecutor(1, "check-large")
+        self._small = ThreadPoolExecutor(4, "check")
+        self._large = ThreadPoolExecutor(1, "check-large", os.nice, (10,))  # Linux lowers only that thread
+        self._closed = threading.Event()
         self._passed: Future[None] = Future()  # stands for each that has, as a future takes kilobytes
         self._passed.set_result(None)
 
     def close(self) -> None:
+        self._closed.set()
         for checkers in (self._small, self._large):
             checkers.shutdown(wait=False, cancel_futures=True)
 
@@ -136,7 +147,9 @@ class Soundness:
         for (blob, path), version in zip(places, await in_thread(versions), strict=True):
             check = self._earlier(blob.name, version)
             budget -= 0 if check and check.done() else blob.size
-            check = check or (self._small if budget >= 0 else self._large).submit(check_file, blob, path)
+            check = check or (self._small if budget >= 0 else self._large).submit(
+                check_file, blob, path, self._closed
+            )
             self._note(blob.name, version, check)
             if check.done() or budget >= 0:
                 awaited.append((blob.name, version, check))

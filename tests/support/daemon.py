@@ -24,6 +24,8 @@ SMALL_GUESTS = {"machine.vcpu_count": 1, "machine.mem_size_mib": 256}
 _FOR_THE_LAB = {
     **SMALL_GUESTS,
     "machine.kernel_args": "mitigations=off norandmaps cryptomgr.notests",
+    "block.worker_stall_limit_secs": PATIENCE,
+    "snapshot.check_layers": False,
     "pool.low_watermark": 1,
     "pool.high_watermark": 1,
     "pool.sandboxes.high_watermark": 1,
