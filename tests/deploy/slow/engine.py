@@ -66,7 +66,7 @@ def _route_out():
 
 
 def build_image(machine):
-    _import(machine, _BASE, MINIMAL, env=outside.PIP)
+    _import(machine, _BASE, MINIMAL, env=outside.MIRRORS)
     # Firecracker comes from GitHub, which a test machine may not reach.
     arguments = {"BASE_IMAGE": _BASE, "SETUP_VMM": "qemu-tcg", **outside.PROXIES}
     options = [f"--build-arg={name}={value}" for name, value in arguments.items()]

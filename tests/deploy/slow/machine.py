@@ -50,7 +50,7 @@ class Machine:
         enter += [f"--wdns={CHECKOUT}"]
         settings = {"PATH": _PATH, "HOME": "/root", "LANG": "C.UTF-8", **(env or {})}
         if online:
-            enter, settings = outside.online(*enter), outside.PROXIES | outside.PIP | settings
+            enter, settings = outside.online(*enter), outside.PROXIES | outside.MIRRORS | settings
         return run(*enter, *command, env=settings, **options)
 
     def output(self, *command, **options):

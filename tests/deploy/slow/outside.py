@@ -7,8 +7,10 @@ NETWORK = f"/proc/{os.getpid()}/fd/{os.open('/proc/self/ns/net', os.O_RDONLY)}"
 PROXIES = {name: value for name, value in ENVIRONMENT.items() if name.upper().endswith("_PROXY")}
 # The machine and the stand-in images have the host's certificates at Debian's usual place.
 CERTIFICATES = "/etc/ssl/certs/ca-certificates.crt"
-PIP = {"PIP_CERT": CERTIFICATES} | {
-    name: ENVIRONMENT[name] for name in ("PIP_INDEX_URL", "PIP_DEFAULT_TIMEOUT") if name in ENVIRONMENT
+MIRRORS = {"PIP_CERT": CERTIFICATES} | {
+    name: value
+    for name, value in ENVIRONMENT.items()
+    if name.upper() in ("PIP_INDEX_URL", "PIP_DEFAULT_TIMEOUT", "NPM_CONFIG_REGISTRY")
 }
 
 
