@@ -1,7 +1,9 @@
 """What every way to deploy must be able to do."""
 
+import re
 import shutil
 
+import httpx
 from e2b import Sandbox
 
 from aenvd.sandbox.kit import DEBIAN_RECIPE
@@ -39,3 +41,12 @@ def main_job():
 def assert_paused_and_resumes(box, reached):
     assert box.get_info().state == "paused"
     assert_counting(box.connect(timeout=3600), reached)
+
+
+def assert_console_is_whole(port):
+    """Its pages and styles come in the package, and its terminal from set-up."""
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", follow_redirects=True) as browser:
+        page = browser.get("/console/")
+        [(folder, style), *_] = re.findall(r"(/console/static/\w+)/([\w.-]+\.css)", page.text)
+        for name in (style, "vendor/xterm.mjs"):
+            assert browser.get(f"{folder}/{name}").status_code == 200

@@ -10,7 +10,12 @@ from e2b import Sandbox, Volume
 from tests.deploy.project import DEPLOY, documented, read_variables
 from tests.deploy.slow import engine
 from tests.deploy.slow.machine import CHECKOUT, booted
-from tests.deploy.slow.steps import assert_paused_and_resumes, counting_sandbox, main_job
+from tests.deploy.slow.steps import (
+    assert_console_is_whole,
+    assert_paused_and_resumes,
+    counting_sandbox,
+    main_job,
+)
 from tests.support.daemon import eventually
 from tests.support.guests import assert_counting, count, sh
 
@@ -124,8 +129,9 @@ def _one_on_each_node(stack, create):
     return boxes[stack.node_id("node-a")], boxes[stack.node_id("node-b")]
 
 
-def test_the_stack_runs_the_main_job(stack):
+def test_the_stack_runs_the_main_job_and_the_console(stack):
     assert_counting(main_job())
+    assert_console_is_whole(8080)
 
 
 def test_both_nodes_run_sandboxes_and_share_volumes_and_snapshots(stack):

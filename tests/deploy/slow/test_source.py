@@ -6,7 +6,7 @@ import pytest
 
 from tests.deploy.project import copy_checkout, run
 from tests.deploy.slow import outside
-from tests.deploy.slow.steps import lend_debian, main_job
+from tests.deploy.slow.steps import assert_console_is_whole, lend_debian, main_job
 from tests.support.daemon import KEY, Daemon
 
 
@@ -42,6 +42,7 @@ def test_it_runs_the_main_job(requirement, tmp_path, monkeypatch, use_in_sdk):
     try:
         use_in_sdk(daemon.port, KEY)
         main_job()
+        assert_console_is_whole(daemon.port)
         assert daemon.take_errors() == []
     finally:
         daemon.stop()
