@@ -64,9 +64,9 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
+def replacing(path: Path, *, durable: bool = True, drafts: Path | None = None) -> Iterator[Path]:
     """Yield a path to fill. It becomes `path` in one step, or is removed if the block fails."""
-    draft = path.with_name(f".draft-{secrets.token_hex(8)}")
+    draft = (drafts or path.parent) / f".draft-{secrets.token_hex(8)}"
     try:
         yield draft
         if durable:

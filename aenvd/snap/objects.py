@@ -61,15 +61,24 @@ class DirectoryStore:
     """The `posix_fs` backend. Nodes can share it on any filesystem with working locks."""
 
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self._root, self._drafts = root, root / ".drafts"
 
     def check(self) -> None:
         try:
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            with locked(self._root / ".swaps"):
-                pass
+            with (
+                locked(self._root / ".swaps"),
+                suppress(BlockingIOError),
+                locked(self._root / ".folders", wait=False),
+            ):
+                self._remove_drafts()
         except OSError as error:
             raise SetupError(f"cannot use the repository at {self._root}: {error.strerror}") from None
+
+    def _remove_drafts(self) -> None:
+        """What a crash left. The caller's lock shows that nobody is writing."""
+        for draft in self._drafts.glob("*"):
+            draft.unlink()
 
     def local_path(self, key: str) -> Path:
         return self._root / key
@@ -107,7 +116,8 @@ class DirectoryStore:
         # The lock keeps `delete` from pruning a folder that is about to be filled.
         with storage_errors(f"write {key} to the repository"), locked(self._root / ".folders", shared=True):
             self._make_folder(path.parent)
-            with replacing(path) as draft:
+            self._make_folder(self._drafts)
+            with replacing(path, drafts=self._drafts) as draft:
                 if isinstance(content, Path):
                     _link_or_copy(content, draft)
                 else:
@@ -135,6 +145,7 @@ class DirectoryStore:
                 path.unlink()
             flush(path.parent)
             with suppress(OSError), locked(self._root / ".folders", wait=False):
+                self._remove_drafts()
                 for folder in Path(key).parents[:-1]:
                     (self._root / folder).rmdir()
 

@@ -81,6 +81,8 @@ class Reader:
                 self._abandoned.wait(pause)
                 fetching, pause = again(), min(2 * pause, _LONGEST_PAUSE)
         fetching.cancel()
+        if self._abandoned.is_set() and time.monotonic() < give_up:
+            raise StorageError("a read from the store was abandoned, as its guest has stopped")
         self._fail(f"a read from the store stalled for {self._seconds:g} s: {last_fault}")
 
 

@@ -1,12 +1,13 @@
 """Each role, and Redis, killed or cut off."""
 
 import signal
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import httpx
 import pytest
 from e2b import Sandbox, SandboxException
 
+from tests.support.browser import signed_in_client
 from tests.support.cluster import aenv, await_ready, create_on, owners, statuses
 from tests.support.daemon import eventually
 from tests.support.guests import assert_counting, count, read_from_disk, sh, start_counter, write_random
@@ -81,6 +82,9 @@ def test_a_node_that_is_cut_off_is_named_keeps_its_layers_and_rejoins(cluster, d
     eventually(lambda: statuses(daemon)[lost.id] == "unhealthy")
     listed = daemon.api.get("/v2/sandboxes")
     assert (listed.headers["X-Missing-Nodes"], len(listed.json())) == (lost.id, 2)
+    with closing(signed_in_client(daemon.url)) as console:
+        assert all(lost.id in console.get(f"/console/{page}").text for page in ("", "nodes", "sandboxes"))
+        assert neighbour.sandbox_id in console.get("/console/sandboxes").text
     refusal = daemon.api.get(f"/sandboxes/{box.sandbox_id}")
     assert (refusal.status_code, refusal.json()["error_code"]) == (503, "node_unreachable")
     with pytest.raises(SandboxException, match=f"node {lost.id} is unreachable"):

@@ -92,6 +92,7 @@ def _held(daemon):
     yield from (f"layer {path.name}" for path in daemon.layers.iterdir())
     node = (daemon.home / "node-id").read_text()
     yield from (f"pin {path.name}" for path in daemon.repository.glob(f"pins/{node}/*"))
+    yield from (f"draft {path.name}" for path in daemon.repository.glob(".drafts/*"))
     yield from (f"cgroup {path.name}" for path in cgroups(daemon))
     if daemon.settings["block.device"] == "ublk":  # the host's list, which other tests must not share
         yield from (f"device {path.name}" for path in Path("/sys/class/ublk-char").glob("*"))

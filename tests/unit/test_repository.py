@@ -17,6 +17,7 @@ from aenvd.snap.blobs import BLOBS, Blobs, blob_key, hash_file
 from aenvd.snap.catalog import Catalog, Derived, derived_key
 from aenvd.snap.collector import Collector
 from aenvd.snap.manifest import Disk, Snapshot, now
+from aenvd.snap.objects import DirectoryStore
 from aenvd.snap.s3 import S3Store
 from aenvd.snap.sources import Sources
 from aenvd.snap.store import Store
@@ -71,6 +72,13 @@ def test_objects(objects, tmp_path):
     objects.delete("a/b")
     objects.delete("a/b")
     assert list(objects.list("a/")) == []
+
+
+def test_a_directory_loses_the_drafts_that_a_crash_left(tmp_path):
+    DirectoryStore(tmp_path).put("a/b", b"kept")
+    (tmp_path / ".drafts/.draft-0").write_bytes(b"half written")
+    DirectoryStore(tmp_path).check()
+    assert [path.name for path in tmp_path.glob("*/*")] == ["b"]
 
 
 def test_listings_are_in_order_from_any_point(objects):
