@@ -15,7 +15,7 @@ def pytest_sessionstart(session):
     if os.geteuid() != 0:
         pytest.exit("the tests need root, for namespaces and mounts; run sudo scripts/test")
     if not prepare.IN_LAB:
-        prepare.everything()
+        prepare.everything(for_long_tests=session.config.option.markexpr != "not long")
     # With xdist the first process only prepares, and each of its workers makes a namespace of its own.
     if not session.config.pluginmanager.has_plugin("dsession"):
         prepare.isolate()

@@ -15,6 +15,7 @@ from aenvd.cluster.credentials import Credentials
 from aenvd.cluster.departures import Departures
 from aenvd.cluster.fleet import Fleet
 from aenvd.cluster.ledger import Ledger
+from aenvd.cluster.messages import decode
 from aenvd.cluster.paths import sandbox_in_path
 from aenvd.cluster.reporter import Reporter
 from aenvd.cluster.spreading import spread
@@ -25,12 +26,12 @@ from aenvd.proxy.routing import find_route
 from aenvd.sandbox.lifecycle import State
 from aenvd.sandbox.neighbours import Brood, Neighbours, Outcome
 from aenvd.sandbox.node import Node
-from aenvd.sandbox.records import Handoff
+from aenvd.sandbox.records import Handoff, Point
 from aenvd.sandbox.sandbox import Sandbox
 from aenvd.tasks import background, despite_cancellation, in_thread, task_group
 
 _MOVES_AT_ONCE = 8
-_LONGEST_REST = 60
+_LONGEST_REST, _ANCESTRY_SECONDS = 60, 0.5
 _RESUMING = re.compile(r"/(connect|resume)$")
 
 
@@ -62,6 +63,15 @@ class Membership(Neighbours):
 
     async def spread(self, brood: Brood) -> list[Outcome]:
         return await spread(self._node, self._fleet, brood)
+
+    async def ancestry(self, sandbox_id: str, build_id: str) -> list[Point]:
+        with trio.move_on_after(_ANCESTRY_SECONDS), suppress(AenvError):
+            owner = await self._fleet.look_up(sandbox_id)
+            if owner and owner.id != self._id and owner.status != "unhealthy":
+                return decode(
+                    list[Point], await self._fleet.calls.ask(owner, f"GET /cluster/lines/{build_id}")
+                )
+        return []
 
     async def move(self, sandbox_id: str, node_id: str | None) -> str:
         sandbox = await self._node.get(sandbox_id)

@@ -3,10 +3,10 @@
 import re
 from itertools import islice
 
-from attrs import asdict
+from attrs import asdict, evolve
 from quart import Blueprint, Response, current_app, jsonify, request
 
-from aenvd import metrics
+from aenvd import formats, metrics
 from aenvd.api import envd
 from aenvd.api.branching import MOST_NODES, node_of_tree
 from aenvd.api.requests import node
@@ -70,6 +70,13 @@ async def start_litter() -> Response:
 async def tree(root: str) -> Response:
     points = node().lineage.tree_around(root) if root in node().lineage else iter(())
     return jsonify(list(map(node_of_tree, islice(points, MOST_NODES + 1))))
+
+
+@routes.get("lines/<build>")
+async def line(build: str) -> Response:
+    id = node().lineage.point_of_build(build)
+    points = [evolve(each, content=None) for each in node().lineage.cutting([id] if id else [])]
+    return Response(formats.to_json(points), content_type="application/json")
 
 
 @routes.get("mounts/<volume>")

@@ -127,6 +127,9 @@ class Lineage:
     def children(self, id: str) -> list[Point]:
         return [self[child] for child in self._children.get(id, ())]
 
+    def point_of_build(self, build_id: str) -> str | None:
+        return self._by_build.get(build_id)
+
     def root(self, origin: Snapshot, reference: str) -> Point:
         """For a start from the repository. A snapshot that was taken here is in a tree already."""
         if id := self._by_build.get(origin.id):

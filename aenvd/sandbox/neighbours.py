@@ -5,7 +5,7 @@ from typing import Any
 from attrs import frozen
 
 from aenvd.errors import AenvError, Conflict
-from aenvd.sandbox.records import Options
+from aenvd.sandbox.records import Options, Point
 from aenvd.snap.manifest import Defaults
 
 # Another node's account of a child: its handle or its error, as the API gives them.
@@ -40,6 +40,10 @@ class Neighbours:
 
     async def spread(self, brood: Brood) -> list[Outcome]:
         """Start as many as fit on other nodes. The caller must be keeping their start."""
+        return []
+
+    async def ancestry(self, sandbox_id: str, build_id: str) -> list[Point]:
+        """A snapshot's line, from the node of the sandbox that took it, if that answers soon."""
         return []
 
     async def move(self, sandbox_id: str, node_id: str | None) -> str:

@@ -196,7 +196,10 @@ class Node:
                         origin = await restorable(
                             self.host, self.vmm, snapshot, holder, wish.vcpus, wish.memory_mib
                         )
-            return await self.start(origin, wish, template.id, template.name, pooled=bool(origin.memory))
+            is_foreign = template.sandboxes and not self.lineage.point_of_build(snapshot.id)
+            line = await self.neighbours.ancestry(template.sandboxes[-1], snapshot.id) if is_foreign else []
+            with self.lineage.grafting(line):
+                return await self.start(origin, wish, template.id, template.name, pooled=bool(origin.memory))
 
     async def start(
         self,

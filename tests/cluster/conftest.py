@@ -8,9 +8,12 @@ from e2b import Sandbox
 from tests.support.cluster import HUB, Cluster, await_ready
 from tests.support.daemon import PATIENCE
 from tests.support.relay import Relay, serving
+from tests.support.services import running_registry
 
 WHOLE_SUITE = "AENVD_TEST_GATEWAY" in os.environ
 ROOM = 10 if WHOLE_SUITE else 3
+
+REGISTRY = f"{HUB}:5000"
 
 
 class Meddler(Relay):
@@ -41,7 +44,12 @@ class Meddler(Relay):
 @pytest.fixture(scope="package")
 def running_cluster(s3, tmp_path_factory):
     with ExitStack() as undo:
-        cluster = Cluster(lambda: tmp_path_factory.mktemp("role"), s3, undo, {"p2p.enabled": True})
+        cluster = Cluster(
+            lambda: tmp_path_factory.mktemp("role"),
+            s3,
+            undo,
+            {"p2p.enabled": True, "image.registry.insecure": [REGISTRY]},
+        )
         cluster.scheduler.launch()
         cluster.gateway = cluster.new_gateway()
         cluster.gateway.launch()
@@ -54,6 +62,13 @@ def running_cluster(s3, tmp_path_factory):
         cluster.meddler.target = (cluster.second.address, cluster.second.port)
         cluster.nodes = (cluster.first, cluster.second)
         yield cluster
+
+
+@pytest.fixture(scope="package")
+def registry(running_cluster, tmp_path_factory):
+    """Where the nodes can reach it."""
+    with running_registry(tmp_path_factory.mktemp("registry"), host=REGISTRY) as running:
+        yield running
 
 
 def _mend(cluster):

@@ -97,6 +97,7 @@ def test_an_images_own_init_can_be_pid_1(daemon, registry):
     )
 
 
+@pytest.mark.long
 def test_docker_runs_a_container(daemon, system_image):
     started = {"startCmd": "dockerd", "readyCmd": "test -S /run/docker.sock", "memoryMB": 1024}
     box = cold(daemon, system_image, **started)

@@ -11,6 +11,7 @@ from tests.support.daemon import AENVD
 
 
 @pytest.mark.timeout(900)
+@pytest.mark.long
 def test_code_runs_on_jupyter_and_keeps_its_variables(daemon):
     built = subprocess.run(
         [*AENVD, "code-interpreter"], env=daemon.environment, capture_output=True, text=True

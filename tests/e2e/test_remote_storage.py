@@ -54,6 +54,7 @@ def image(registry):
     )
 
 
+@pytest.mark.long
 def test_a_second_node_reads_only_what_it_touches_within_its_limit(node, bucket, image, registry):
     relay, first = bucket[0], node()
     build(first, "large", SMALL, fromImage=image)

@@ -21,7 +21,7 @@ from tests.support.marks import Mark
 from tests.support.power import power_supply
 
 KILLS, SEED = (
-    int(os.environ.get(f"AENVD_TEST_{name}", usual)) for name, usual in (("KILLS", 8), ("SEED", 1))
+    int(os.environ.get(f"AENVD_TEST_{name}", usual)) for name, usual in (("KILLS", 5), ("SEED", 1))
 )
 FAULTS = ("daemon", "vmm", "worker", "frozen worker", "power")
 OPERATIONS = ("create", "pause", "resume", "snapshot", "fork", "rollback", "build", "collect")

@@ -143,13 +143,14 @@ def provide(folder, make):
                 make(draft)
 
 
-def everything():
+def everything(*, for_long_tests=False):
     config = load_config({"AENV_DEPS_PATH": str(DEPS), "AENV_HOME_PATH": str(CACHE), "AENV_VMM": "qemu-tcg"})
     wanted = {SYSTEM_IMAGE: _make_system_image, SEAWEEDFS: _fetch_seaweedfs, CLIENTS: _fetch_clients}
     wanted |= {FIRECRACKER: _fetch_firecracker, LAB_KERNEL: _fetch_lab_kernel} if IS_X86 else {}
     DEPS.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(3) as pool:
-        jobs = [pool.submit(system_layer, DEPS), pool.submit(set_up, config)]
+        jobs = [pool.submit(system_layer, DEPS)] if for_long_tests else []
+        jobs += [pool.submit(set_up, config)]
         jobs += [pool.submit(provide, *each) for each in wanted.items() if not each[0].exists()]
     for job in jobs:
         job.result()

@@ -37,8 +37,8 @@ def _running(command, folder, is_ready):
 
 
 class Registry:
-    def __init__(self, folder, storage):
-        self.folder, self.storage, self.host = folder, storage, f"127.0.0.1:{free_port()}"
+    def __init__(self, folder, storage, host=None):
+        self.folder, self.storage, self.host = folder, storage, host or f"127.0.0.1:{free_port()}"
         self.url = f"http://{self.host}"
 
     def blob_path(self, digest):
@@ -50,9 +50,9 @@ class Registry:
 
 
 @contextmanager
-def running_registry(folder, storage=None, auth=None, http=None):
+def running_registry(folder, storage=None, auth=None, http=None, host=None):
     """Registries that share `storage` serve the same images."""
-    registry = Registry(folder, storage or folder / "storage")
+    registry = Registry(folder, storage or folder / "storage", host)
     settings = {
         "version": "0.1",
         "log": {"level": "error"},

@@ -1,7 +1,4 @@
-"""The lab loses its power in the middle of a commit, on Firecracker and ublk.
-
-It takes too long for every run, so it runs only by name: sudo scripts/test tests/lab/power_loss.py
-"""
+"""The lab loses its power in the middle of a commit, on Firecracker and ublk."""
 
 import re
 import subprocess
@@ -16,6 +13,7 @@ _SECONDS = 1800
 
 
 @pytest.mark.timeout(2 * _SECONDS)
+@pytest.mark.long
 def test_every_acknowledged_snapshot_is_whole(tmp_path):
     script = f"AENVD_TEST_VMM=firecracker AENVD_TEST_DISKS=ublk {sys.executable} -m tests.lab.committer"
     with lab(script, tmp_path) as command:

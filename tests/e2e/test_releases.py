@@ -1,7 +1,4 @@
-"""What each earlier release stored opens in this one.
-
-It needs the git history, so it runs only by name: sudo scripts/test tests/e2e/from_releases.py
-"""
+"""What each earlier release stored opens in this one. It needs the git history."""
 
 import subprocess
 from pathlib import Path
@@ -37,6 +34,7 @@ def _store_things(daemon):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.long
 def test_what_it_stored_opens(release, tmp_path, monkeypatch):
     archive = subprocess.check_output(["git", "archive", release], cwd=Path(__file__).parents[2])
     (source := tmp_path / "source").mkdir()
