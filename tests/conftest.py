@@ -1,6 +1,7 @@
 """What needs the network is built first. The tests then run in a namespace with no route out."""
 
 import os
+import signal
 
 import pytest
 
@@ -14,6 +15,10 @@ pytest.register_assert_rewrite(
 def pytest_sessionstart(session):
     if os.geteuid() != 0:
         pytest.exit("the tests need root, for namespaces and mounts; run sudo scripts/test")
+    # A run in the background has these ignored, and would pass that on to the programs under test.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
     if not prepare.IN_LAB:
         prepare.everything(for_long_tests=session.config.option.markexpr != "not long")
     # With xdist the first process only prepares, and each of its workers makes a namespace of its own.

@@ -1,4 +1,4 @@
-"""A node's reports to the scheduler: at each interval, and at once when a sandbox comes or goes."""
+"""A node's reports to the scheduler: at each interval, and at once when a sandbox or a layer is new."""
 
 from collections.abc import Iterable
 from itertools import islice
@@ -54,6 +54,7 @@ class Reporter:
         for name in names:
             if name not in self._layers:
                 self._new_layers.add(name)
+                self._wanted.set()  # a snapshot is often used on another node straight away
             self._layers.pop(name, None)
             self._layers[name] = None
         while len(self._layers) > _LAYERS_REMEMBERED:

@@ -23,10 +23,6 @@ JSON_DEPTH_LIMIT, JSON_VALUE_LIMIT = 100, 200_000
 _LINGER_SECONDS = 5
 
 
-def _refuse_constant(name: str) -> None:
-    raise ValueError(f"{name} is not a number in JSON")
-
-
 def _check_size(value: object) -> None:
     level, count = [value], 0
     for _ in range(JSON_DEPTH_LIMIT + 1):
@@ -46,7 +42,7 @@ def _check_size(value: object) -> None:
 def parse_json(content: bytes | str) -> Any:
     """An empty body stands for an empty object."""
     try:
-        value = json.loads(content, parse_constant=_refuse_constant) if content.strip() else {}
+        value = json.loads(content) if content.strip() else {}
         _check_size(value)
     except RecursionError:
         raise InvalidRequest(

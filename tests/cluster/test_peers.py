@@ -15,5 +15,8 @@ def test_layers_come_from_a_peer_and_from_the_repository_if_the_peer_spoils_them
         from_s3, from_peer = cluster.to_s3.received, cluster.meddler.received
         assert read_from_disk(create_on(cluster.first, saved), "cksum < data") == checksum
         from_s3, from_peer = cluster.to_s3.received - from_s3, cluster.meddler.received - from_peer
-        assert (from_s3 > 8 * MIB) if spoils else (from_s3 < 2 * MIB and from_peer > 8 * MIB)
+        assert (from_s3 > 8 * MIB) if spoils else (from_s3 < 2 * MIB and from_peer > 8 * MIB), (
+            from_s3,
+            from_peer,
+        )
     assert "do not match the digest" in cluster.first.log_path.read_text()
