@@ -57,6 +57,12 @@ def split_address(address: str, default_port: int | None = None) -> tuple[str, i
     return host, number
 
 
+def local_url(host: str, port: int) -> str:
+    """Where this host reaches a server that listens there."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
 def _check_cidr(text: str) -> None:
     try:
         ipaddress.IPv4Network(text, strict=False)

@@ -7,7 +7,7 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from aenvd.config import Config
+from aenvd.config import Config, local_url
 from aenvd.doctor import listen
 from aenvd.proxy.tls import Certificate
 
@@ -15,9 +15,7 @@ Listeners = list[tuple[socket.socket, Certificate | None]]
 
 
 def base_url(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    return local_url(*listener.getsockname()[:2])
 
 
 def stop_signals() -> list[signal.Signals]:

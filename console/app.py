@@ -2,11 +2,11 @@
 
 from typing import Any, cast
 
-import trio
 from quart import request
 from quart_trio import QuartTrio
 from werkzeug.routing import BaseConverter
 
+from aenvd.api.control import perform
 from aenvd.console import actions, builds, catalog, files, lineage, overview, sandbox, sandboxes, sign_in
 from aenvd.console.context import Console
 from aenvd.proxy.exchange import Exchange
@@ -42,16 +42,8 @@ class Pages:
             is_visit = exchange.method in ("GET", "HEAD")
             (self._sessions.check_cookie if is_visit else self._sessions.check_token)(exchange)
         body = b"" if exchange.is_tunnel else await exchange.body(_FORM_LIMIT)
-        inbox, replies = [{"type": "http.request", "body": body}], []
-
-        async def receive() -> Any:
-            return inbox.pop() if inbox else await trio.sleep_forever()
-
-        async def send(message: Any) -> None:
-            replies.append(message)
-
         scope: Any = {**exchange.scope, "exchange": exchange, "errors": []}
-        await self._quart(scope, receive, send)
+        replies: list[Any] = await perform(self._quart, scope, body)
         if scope["errors"]:
             raise scope["errors"][0]
         head, *pieces = replies

@@ -73,7 +73,7 @@ class App:
         control = self._ready()
         self._operations += 1
         try:
-            response = await perform(control.app, exchange, body)
+            response = await perform(control.app, exchange.scope, body)
         finally:
             self._operations -= 1
             if self._closed and not self._operations:

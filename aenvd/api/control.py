@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import trio
-from hypercorn.typing import ASGIReceiveEvent, ASGISendEvent
+from hypercorn.typing import ASGIReceiveEvent, ASGISendEvent, HTTPScope
 from quart import Blueprint, Response, g, request
 from quart.typing import ResponseReturnValue
 from quart_trio import QuartTrio
@@ -98,7 +98,7 @@ def check_key(exchange: Exchange, api_key: bytes) -> None:
         raise Unauthenticated("the API key is wrong")
 
 
-async def perform(app: QuartTrio, exchange: Exchange, body: bytes) -> list[ASGISendEvent]:
+async def perform(app: QuartTrio, scope: HTTPScope, body: bytes) -> list[ASGISendEvent]:
     """Quart never hears of the client, so one that hangs up or stalls leaves nothing half done."""
     pending: list[ASGIReceiveEvent] = [{"type": "http.request", "body": body, "more_body": False}]
     response: list[ASGISendEvent] = []
@@ -109,7 +109,7 @@ async def perform(app: QuartTrio, exchange: Exchange, body: bytes) -> list[ASGIS
     async def send(message: ASGISendEvent) -> None:
         response.append(message)
 
-    await app(exchange.scope, receive, send)
+    await app(scope, receive, send)
     return response
 
 

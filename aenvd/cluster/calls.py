@@ -33,6 +33,14 @@ class Unreachable(NoAnswer):
     """None of the request was sent, or read."""
 
 
+@contextmanager
+def _naming(node: Member) -> Iterator[None]:
+    try:
+        yield
+    except NoAnswer as error:
+        raise type(error)(f"node {node.id} is unreachable: {error}", reason="node_unreachable") from None
+
+
 class Calls:
     def __init__(self, config: Config, credentials: Credentials) -> None:
         self.patience = max(SILENT_AFTER * config.report_interval, _LEAST_PATIENCE)
@@ -98,13 +106,8 @@ class Calls:
 
     async def relay(self, exchange: Exchange, node: Member, *, fresh: bool = False) -> None:
         """A client's request. With `fresh`, a node that is cut off is Unreachable, and never in doubt."""
-        try:
-            with self._watched(node.url):
-                await self._pass(
-                    exchange, node.url, {SEAL_HEADER: self._credentials.seal(node.id)}, fresh=fresh
-                )
-        except NoAnswer as error:
-            raise type(error)(f"node {node.id} is unreachable: {error}", reason="node_unreachable") from None
+        with _naming(node), self._watched(node.url):
+            await self._pass(exchange, node.url, {SEAL_HEADER: self._credentials.seal(node.id)}, fresh=fresh)
 
     async def call(self, url: str, request: str, message: object = None, *, node: str | None = None) -> Any:
         """One of our own, to a scheduler or to `node`. Returns its JSON, and raises its error."""
@@ -114,10 +117,8 @@ class Calls:
         return held.result()
 
     async def ask(self, node: Member, request: str, message: object = None) -> Any:
-        try:
+        with _naming(node):
             return await self.call(node.url, request, message, node=node.id)
-        except NoAnswer as error:
-            raise type(error)(f"node {node.id} is unreachable: {error}", reason="node_unreachable") from None
 
     async def _probe(self, url: str, probing: set[str]) -> None:
         give_up = trio.current_time() + self.patience

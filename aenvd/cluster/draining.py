@@ -5,7 +5,7 @@ import time
 
 import httpx
 
-from aenvd.config import Config, split_address
+from aenvd.config import Config, local_url, split_address
 from aenvd.errors import SetupError
 
 _POLL_SECONDS = 0.5
@@ -24,9 +24,7 @@ def _ask(api: httpx.Client, method: str, path: str) -> httpx.Response:
 
 
 def drain(config: Config, key: str, seconds: float | None) -> None:
-    host, port = split_address(config.api_addr)
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    url, began = httpx.URL(scheme="http", host=host, port=port), time.monotonic()
+    url, began = local_url(*split_address(config.api_addr)), time.monotonic()
     with httpx.Client(base_url=url, headers={"X-API-Key": key}, timeout=60, trust_env=False) as api:
         route, shown = f"/nodes/{_ask(api, 'GET', '/nodes').json()[0]['id']}", 0
         _ask(api, "PUT", f"{route}/drain")

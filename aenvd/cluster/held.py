@@ -22,11 +22,10 @@ class Held(Exchange):
         length = [(b"content-length", b"%d" % len(body))] * (scope["method"] != "GET")
         super().__init__(cast(Any, {**scope, "headers": headers + length}))
         self.status, self.content, self.answer_headers = 0, bytearray(), cast(Headers, [])
-        self.is_answered = False
         self._body = body
 
     @classmethod
-    def of(cls, request: str, message: object = None, headers: Mapping[str, str] | None = None) -> Self:
+    def of(cls, request: str, message: object = None) -> Self:
         """`request` is a method and a target."""
         method, target = request.split(" ", 1)
         path, _, query = target.partition("?")
@@ -36,10 +35,7 @@ class Held(Exchange):
             "path": path,
             "raw_path": path.encode(),
             "query_string": query.encode(),
-            "headers": [
-                (name.encode(), value.encode())
-                for name, value in {"host": "aenvd", **(headers or {})}.items()
-            ],
+            "headers": [(b"host", b"aenvd")],
         }
         return cls(scope, b"" if message is None else formats.to_json(message).encode())
 
@@ -56,7 +52,6 @@ class Held(Exchange):
             self.status, self.answer_headers = message["status"], message["headers"]
         else:
             self.content += message["body"]
-            self.is_answered = not message["more_body"]
 
     def answer_header(self, name: str) -> str:
         return dict(self.answer_headers).get(name.encode(), b"").decode("latin-1")

@@ -147,7 +147,9 @@ class Membership(Neighbours):
         route = find_route(exchange)
         if not route and exchange.path.startswith(routes.PREFIX):
             self._credentials.check_secret(exchange)
-            for message in await perform(self._routes, exchange, await exchange.body(routes.BODY_LIMIT)):
+            for message in await perform(
+                self._routes, exchange.scope, await exchange.body(routes.BODY_LIMIT)
+            ):
                 await exchange.send(message)
             return True
         if not (id := route.sandbox_id if route else sandbox_in_path(exchange.path)):

@@ -14,7 +14,7 @@ from typing import Any
 
 import httpx
 
-from aenvd.config import Config, split_address
+from aenvd.config import Config, local_url, split_address
 from aenvd.errors import SetupError
 from aenvd.files import locked, replacing
 from aenvd.image.debian import BASE_PACKAGES, SUITE
@@ -125,7 +125,7 @@ def _log(api: httpx.Client, route: str) -> Iterator[str]:
 
 def build_template(config: Config, api_key: str) -> None:
     host, port = split_address(config.api_addr)
-    url = httpx.URL(scheme="http", host={"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port=port)
+    url = local_url(host, port)
     try:
         with httpx.Client(base_url=url, headers={"X-API-Key": api_key}, timeout=600, trust_env=False) as api:
             build = _answer(api.post("/v3/templates", json={"name": NAME}))
