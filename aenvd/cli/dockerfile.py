@@ -27,6 +27,7 @@ _REFUSED = {
     "HEALTHCHECK": "remove it, and pass --ready-cmd to wait for a service",
     "ONBUILD": "put its instruction in the Dockerfile that needs it",
 }
+_MULTI_STAGE = "build a multi-stage Dockerfile with docker, push the image, and `aenv pull` it"
 _FLAGS = {"COPY": ("chown", "chmod", "link"), "ADD": ("chown", "chmod", "link", "checksum")}
 
 
@@ -52,7 +53,8 @@ def _text_of(heredoc: DockerfileHeredoc) -> str:
 def _flags(instruction: DockerfileInstruction) -> dict[str, str]:
     flags = dict(flag.removeprefix("--").partition("=")[::2] for flag in instruction.flags)
     for name in flags.keys() - _FLAGS.get(instruction.name, ()):
-        raise ValueError(f"{instruction.name} --{name} is not supported; remove it")
+        cure = _MULTI_STAGE if (instruction.name, name) == ("COPY", "from") else "remove it"
+        raise ValueError(f"{instruction.name} --{name} is not supported; {cure}")
     return flags
 
 
@@ -79,9 +81,7 @@ class _Translator:
 
     def _begin(self, words: list[str]) -> None:
         if self._has_begun:
-            raise ValueError(
-                "a second FROM is not supported; build the stages with docker, and `aenv pull` the image"
-            )
+            raise ValueError("FROM must come before every instruction but ARG")
         if len(words) not in (1, 3) or (words[1:] and words[1].upper() != "AS"):
             raise ValueError("FROM takes an image, and then at most AS NAME")
         named = self._variables.begin_stage(words[0])
@@ -139,12 +139,8 @@ class _Translator:
         return Step("COPY", arguments, instruction.start_line, files)
 
     def add(self, instruction: DockerfileInstruction) -> None:
-        name, words, line, variables = (
-            instruction.name,
-            instruction.args,
-            instruction.start_line,
-            self._variables,
-        )
+        name, words, line = instruction.name, instruction.args, instruction.start_line
+        variables = self._variables
         if name in _REFUSED:
             raise ValueError(f"{name} is not supported; {_REFUSED[name]}")
         _flags(instruction)
@@ -193,6 +189,9 @@ def read_dockerfile(path: Path, context: Context, image: str | None, build_args:
         parsed = parse_dockerfile_ast(read_text(path))
     except DockerfileSyntaxError as error:
         raise Failure(f"{path}, line {error.line}: {str(error).partition(': ')[2]}") from None
+    # Before all else, since mending the first stage would be in vain.
+    if later := [each.start_line for each in parsed.instructions if each.name == "FROM"][1:]:
+        raise Failure(f"{path}, line {later[0]}: a second FROM is not supported; {_MULTI_STAGE}")
     variables = Variables(parsed.escape_token, build_args)
     translator = _Translator(variables, context, image)
     for instruction in parsed.instructions:

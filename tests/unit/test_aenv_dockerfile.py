@@ -174,6 +174,23 @@ def test_a_refusal_has_its_line(read, tmp_path, line, words):
     assert words in str(failure.value)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "FROM a AS one\nRUN --mount=type=cache,target=/x true\nFROM b",
+        "FROM a\nRUN true\nCOPY --from=b x /",
+    ],
+)
+def test_stages_are_refused_as_such(read, text):
+    with pytest.raises(Failure, match=r"line 3: .*multi-stage.*aenv pull"):
+        read(text)
+
+
+def test_a_late_from_is_not_taken_for_a_second(read):
+    with pytest.raises(Failure, match="line 2: FROM must come before"):
+        read("RUN true\nFROM a", image="other")
+
+
 def test_the_image_can_be_replaced(read):
     assert read("FROM scratch", image="other").image == read("RUN true", image="other").image == "other"
     with pytest.raises(Failure, match="has no FROM"):
