@@ -3,13 +3,13 @@
 import errno
 import os
 import shutil
-import socket
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from aenvd.config import Config, split_address
+from aenvd.addresses import listen
+from aenvd.config import Config
 from aenvd.errors import SetupError
 from aenvd.sandbox.host import uses_ublk
 from aenvd.sandbox.kit import Kit
@@ -23,9 +23,18 @@ from aenvd.sandbox.vmm_choice import (
 from aenvd.snap import ublk
 from aenvd.snap.workers import FUSE_DEVICE
 from aenvd.vm import qemu
-from aenvd.vm.firewall import forwarding_obstacle
+from aenvd.vm.other_firewalls import forwarding_obstacle
 
 _BUILD_TOOLS = ("mmdebstrap", "mke2fs", "gcc", "cpio", "depmod", "zstd", "xz")
+# Debian's, for the programs whose package has another name.
+_PACKAGES = {
+    "depmod": "kmod",
+    "mke2fs": "e2fsprogs",
+    "nft": "nftables",
+    "qemu-system-aarch64": "qemu-system-arm",
+    "qemu-system-x86_64": "qemu-system-x86",
+    "xz": "xz-utils",
+}
 
 
 class Finding(NamedTuple):
@@ -37,21 +46,6 @@ class Finding(NamedTuple):
 def require_root() -> None:
     if os.geteuid() != 0:
         raise SetupError("this needs root, for namespaces and mounts; run it with sudo")
-
-
-def listen(address: str, setting: str = "API_ADDR") -> socket.socket:
-    host, port = split_address(address)
-    try:
-        return socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET, backlog=4096
-        )
-    except OSError as error:
-        why = (
-            "something else is using it; stop that, or"
-            if error.errno == errno.EADDRINUSE
-            else f"{error.strerror};"
-        )
-        raise SetupError(f"cannot listen on {address}: {why} set {setting} to another address") from None
 
 
 def _load_module(device: Path, module: str) -> None:
@@ -72,11 +66,10 @@ def _device(device: Path, module: str) -> Finding:
 
 
 def _program(name: str, missing: Literal["warn", "fail"]) -> Finding:
-    path = shutil.which(name)
-    return (
-        Finding("ok", name, path)
-        if path
-        else Finding(missing, name, f"{name} is not installed; run scripts/setup")
+    if path := shutil.which(name):
+        return Finding("ok", name, path)
+    return Finding(
+        missing, name, f"{name} is not installed; run `apt-get install {_PACKAGES.get(name, name)}`"
     )
 
 

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
@@ -57,6 +58,11 @@ def test_no_fuse(environment):
     report = _run(_hiding("/dev/fuse", *AENVD, "doctor"), environment)
     assert report.returncode == 1
     assert report.stdout.startswith("fail  fuse")
+
+
+def test_a_missing_program_is_named_with_its_package(environment):
+    command = _hiding(shutil.which("nft"), *AENVD, "serve")
+    _assert_one_line(command, environment, "nft is not installed", "apt-get install nftables")
 
 
 def test_a_port_in_use(environment):
