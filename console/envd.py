@@ -6,6 +6,7 @@ import struct
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
+from aenvd.api.envd import PORT
 from aenvd.console.api import Api, Json
 from aenvd.console.calls import ApiError, CutShort, Reply
 from aenvd.proxy.exchange import encode_json
@@ -50,7 +51,7 @@ class Envd(Api):
         if sandbox["state"] != "running":
             raise NotRunning
         credentials = {"e2b-sandbox-id": sandbox["sandboxID"], "x-access-token": sandbox["envdAccessToken"]}
-        super().__init__(api.caller, {**credentials, "e2b-sandbox-port": "49983"})
+        super().__init__(api.caller, {**credentials, "e2b-sandbox-port": str(PORT)})
 
     async def files(self, method: str, path: str) -> Json:
         return await self.post(f"/filesystem.Filesystem/{method}", {"path": path})
