@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 import attrs
 from attrs import Factory, frozen
 
+from aenvd.addresses import split_address
 from aenvd.errors import SetupError
 from aenvd.files import write_atomically
 from aenvd.log import LogFormat, LogLevel
@@ -45,22 +46,6 @@ _VARIABLES = {
     "AENV_PERSISTED_SANDBOX_STORE_PATH": "orchestrator.persisted_sandbox_store_path",
 }
 _DEFAULT_HOME = "/var/lib/aenv"
-
-
-def split_address(address: str, default_port: int | None = None) -> tuple[str, int]:
-    """Parse `host:port` or `[v6]:port`. With a default port, a bare address will do."""
-    match = re.fullmatch(r"(?:\[(.+)\]|([^:\s/]+))(?::([0-9]{1,5}))?", address)
-    host, port = (match[1] or match[2], match[3]) if match else (address if "::" in address else "", None)
-    number = int(port) if port else default_port
-    if not host or number is None or number > 65535:
-        raise ValueError(f"must be HOST:PORT, such as 127.0.0.1:8000, not {shown(address)}")
-    return host, number
-
-
-def local_url(host: str, port: int) -> str:
-    """Where this host reaches a server that listens there."""
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _check_cidr(text: str) -> None:

@@ -9,13 +9,15 @@ from contextlib import nullcontext
 import trio
 
 from aenvd import __version__
+from aenvd.addresses import listen
 from aenvd.api.app import App
 from aenvd.cluster.credentials import Credentials
 from aenvd.cluster.member import join_cluster
 from aenvd.config import Config, api_key, cluster_secret
 from aenvd.console.front import ROOT, with_console
-from aenvd.doctor import listen, prerequisites
+from aenvd.doctor import prerequisites
 from aenvd.errors import SetupError
+from aenvd.heap import keep_heap_small
 from aenvd.image.builder import Builder
 from aenvd.image.kit import set_up
 from aenvd.log import log
@@ -106,4 +108,5 @@ def serve(config: Config, *, print_exports: bool) -> None:
         credentials = Credentials(secret, api_key(config, os.environ))
         kit = Kit.find(config.deps) or set_up(config)
         os.umask(0o077)
+        keep_heap_small()
         trio.run(_run, config, claim, kit, listeners, credentials, print_exports)

@@ -8,12 +8,12 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 import trio
 
 from aenvd import __version__
+from aenvd.addresses import listen
 from aenvd.cluster.credentials import Credentials
 from aenvd.cluster.gateway import open_gateway
 from aenvd.cluster.scheduler import open_scheduler
 from aenvd.config import Config, api_key, cluster_secret
 from aenvd.console.front import with_console
-from aenvd.doctor import listen
 from aenvd.errors import SetupError
 from aenvd.log import log
 from aenvd.proxy.direct import Choice, Handler

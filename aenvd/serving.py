@@ -7,8 +7,8 @@ import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
-from aenvd.config import Config, local_url
-from aenvd.doctor import listen
+from aenvd.addresses import listen, local_url
+from aenvd.config import Config
 from aenvd.proxy.tls import Certificate
 
 Listeners = list[tuple[socket.socket, Certificate | None]]

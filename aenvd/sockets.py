@@ -3,12 +3,17 @@
 import fcntl
 import os
 import socket
+import struct
 from contextlib import ExitStack, suppress
 
 import trio
 from trio.lowlevel import checkpoint, wait_readable, wait_writable
 
 _PIECE, _PIPE_SIZE = 64 << 10, 1 << 20
+
+
+def reset_on_close(connection: trio.socket.SocketType, *, wanted: bool = True) -> None:
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", wanted, 0))
 
 
 class Wire(trio.abc.HalfCloseableStream):

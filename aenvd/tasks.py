@@ -1,13 +1,15 @@
 """Small additions to Trio."""
 
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import ParamSpec, TypeVar
 
 import trio
 
+Item = TypeVar("Item")
 Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
@@ -57,6 +59,12 @@ async def in_abandoned_thread(
 ) -> Result:
     """Run blocking code that leaves nothing behind. A cancelled caller does not wait for it."""
     return await trio.to_thread.run_sync(partial(function, *args, **kwargs), abandon_on_cancel=True)
+
+
+def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """For blocking code that has many slow calls to make."""
+    with ThreadPoolExecutor(16) as pool:
+        return list(pool.map(function, items))
 
 
 def blocking_sleep(seconds: float) -> None:

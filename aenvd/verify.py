@@ -14,12 +14,13 @@ from aenvd.config import Config
 from aenvd.errors import DataLost, SetupError, StorageError
 from aenvd.files import MIB
 from aenvd.sandbox.records import Point, Record, database_path
-from aenvd.snap.blobs import CHUNK_SIZE, CHUNKS, blob_key, digest_of, in_parallel
+from aenvd.snap.blobs import CHUNK_SIZE, CHUNKS, blob_key, digest_of
 from aenvd.snap.catalog import DERIVED, TEMPLATES, Derived, Template
 from aenvd.snap.manifest import DIGEST_PREFIX, Blob, Snapshot
 from aenvd.snap.objects import ObjectStore
 from aenvd.snap.soundness import check_file
 from aenvd.snap.sources import open_objects
+from aenvd.tasks import in_parallel
 
 _READ = 32 * CHUNK_SIZE
 

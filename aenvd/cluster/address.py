@@ -3,7 +3,8 @@
 import socket
 from urllib.parse import urlsplit
 
-from aenvd.config import Config, split_address
+from aenvd.addresses import split_address
+from aenvd.config import Config
 from aenvd.errors import Unavailable
 
 

@@ -5,7 +5,8 @@ import time
 
 import httpx
 
-from aenvd.config import Config, local_url, split_address
+from aenvd.addresses import local_url, split_address
+from aenvd.config import Config
 from aenvd.errors import SetupError
 
 _POLL_SECONDS = 0.5

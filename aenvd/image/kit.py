@@ -1,12 +1,10 @@
 """`aenvd setup`: builds the guest kit, and fetches the console's scripts and a Firecracker that could run."""
 
-import hashlib
 import io
 import os
 import platform
 import shutil
 import tarfile
-import urllib.request
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,7 +17,7 @@ from aenvd.errors import SetupError
 from aenvd.files import flush, locked
 from aenvd.image.debian import build_debian_parts
 from aenvd.image.kernel import bare_kernel, build_initrd, kernel_release
-from aenvd.image.tools import run, say, step
+from aenvd.image.tools import download, run, say, step
 from aenvd.image.web_assets import fetch_web_assets, missing_packages
 from aenvd.sandbox.kit import (
     DEBIAN_RECIPE,
@@ -73,33 +71,20 @@ def _assemble(debian: Path, kit: Path, other_kernel: list[Path]) -> None:
         image, *modules = other_kernel
         _replace_kernel(kit, image)
     native = SOURCES / "vm/native"
-    run("gcc", "-O2", "-s", "-static", "-pthread", "-o", kit / "agent", *sorted(SOURCES.glob("vm/guest/*.c")))
-    run(
-        "gcc",
-        "-O2",
-        "-shared",
-        "-fPIC",
-        "-pthread",
-        "-o",
-        kit / "blocks.so",
-        *SOURCES.glob("snap/native/*.c"),
-    )
-    run("gcc", "-O2", "-o", kit / "launcher", native / "launcher.c")
-    run("gcc", "-O2", "-o", kit / "tsc_rate", native / "tsc_rate.c")
-    run("gcc", "-O2", "-shared", "-fPIC", "-o", kit / "qemu_shim.so", native / "qemu_shim.c")
+    programs: dict[str, list[str | Path]] = {
+        "agent": ["-s", "-static", "-pthread", *sorted(SOURCES.glob("vm/guest/*.c"))],
+        "blocks.so": ["-shared", "-fPIC", "-pthread", *SOURCES.glob("snap/native/*.c")],
+        "launcher": [native / "launcher.c"],
+        "tsc_rate": [native / "tsc_rate.c"],
+        "qemu_shim.so": ["-shared", "-fPIC", native / "qemu_shim.c"],
+    }
+    for name, arguments in programs.items():
+        run("gcc", "-O2", "-o", kit / name, *arguments)
     (kit / "initrd").write_bytes(build_initrd({"init": kit / "agent"}, modules))
 
 
 def install_firecracker(url: str, sha256: str, folder: Path) -> None:
-    try:
-        with urllib.request.urlopen(url, timeout=60) as response:
-            archive = response.read()
-    except OSError as error:
-        raise SetupError(
-            f"cannot download {url} ({error}); or set firecracker.binary_path to a copy"
-        ) from None
-    if hashlib.sha256(archive).hexdigest() != sha256:
-        raise SetupError(f"{url} does not have the pinned SHA-256; try again, or set firecracker.binary_path")
+    archive = download(url, bytes.fromhex(sha256), "try again, or set firecracker.binary_path to a copy")
     release = f"{FIRECRACKER_VERSION}-{platform.machine()}"
     with tarfile.open(fileobj=io.BytesIO(archive)) as tar, _building(folder) as draft:
         members = {Path(member.name).name: member for member in tar}

@@ -1,14 +1,19 @@
-"""Running the programs that set-up needs, and showing its progress."""
+"""Running the programs that set-up needs, fetching its files, and showing its progress."""
 
+import hashlib
 import subprocess
 import sys
 import time
+import urllib.request
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http.client import HTTPException
 from pathlib import Path
 
 from aenvd.errors import SetupError
+
+_LARGEST_DOWNLOAD = 64 << 20
 
 
 def say(message: str) -> None:
@@ -52,3 +57,16 @@ def filter_through(data: bytes, *command: str, cwd: Path | None = None) -> bytes
         raise SetupError(f"{command[0]} is not installed; run scripts/setup") from None
     except subprocess.CalledProcessError as error:
         raise SetupError(f"{command[0]} failed: {error.stderr.decode(errors='replace').strip()}") from None
+
+
+def download(url: str, digest: bytes, advice: str) -> bytes:
+    """`digest` is the content's SHA-256 or SHA-512. `advice` says how to do without this URL."""
+    try:
+        with urllib.request.urlopen(url, timeout=60) as response:
+            content: bytes = response.read(_LARGEST_DOWNLOAD)
+    except (OSError, ValueError, HTTPException) as error:
+        raise SetupError(f"cannot download {url} ({error}); {advice}") from None
+    bits = 8 * len(digest)
+    if hashlib.new(f"sha{bits}", content).digest() != digest:
+        raise SetupError(f"{url} does not have the pinned SHA-{bits}; {advice}")
+    return content

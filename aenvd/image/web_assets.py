@@ -1,22 +1,19 @@
 """The console's third-party scripts. They come from pinned npm tarballs, with no need of Node."""
 
 import base64
-import hashlib
 import io
 import os
 import tarfile
-import urllib.request
 from collections.abc import Mapping
-from http.client import HTTPException
 from pathlib import Path
 
 from attrs import frozen
 
 from aenvd.errors import SetupError
 from aenvd.files import locked, write_atomically
+from aenvd.image.tools import download
 
 _USUAL_REGISTRY = "https://registry.npmjs.org"
-_LARGEST_TARBALL = 32 << 20
 
 
 @frozen
@@ -68,14 +65,7 @@ def missing_packages(deps: Path) -> list[Package]:
 def _download(package: Package, environment: Mapping[str, str]) -> bytes:
     registry = environment.get("npm_config_registry") or environment.get("NPM_CONFIG_REGISTRY")
     url = f"{(registry or _USUAL_REGISTRY).rstrip('/')}/{package.name}/-/{package.label}.tgz"
-    try:
-        with urllib.request.urlopen(url, timeout=30) as response:
-            tarball: bytes = response.read(_LARGEST_TARBALL)
-    except (OSError, ValueError, HTTPException) as error:
-        raise SetupError(f"cannot download {url} ({error}); NPM_CONFIG_REGISTRY can name a mirror") from None
-    if base64.b64encode(hashlib.sha512(tarball).digest()).decode() != package.sha512:
-        raise SetupError(f"{url} does not have the pinned SHA-512")
-    return tarball
+    return download(url, base64.b64decode(package.sha512), "NPM_CONFIG_REGISTRY can name a mirror")
 
 
 def fetch_web_assets(deps: Path, environment: Mapping[str, str] = os.environ) -> None:

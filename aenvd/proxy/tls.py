@@ -12,7 +12,8 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from aenvd.config import Config, split_address
+from aenvd.addresses import split_address
+from aenvd.config import Config
 from aenvd.errors import SetupError
 from aenvd.files import write_atomically
 from aenvd.log import log

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from attrs import frozen
 
-from aenvd.config import Config, split_address
+from aenvd.addresses import split_address
+from aenvd.config import Config
 from aenvd.errors import SetupError
 from aenvd.pools import Pools
 from aenvd.sandbox.berths import Berths, part_bounds

@@ -7,28 +7,20 @@ pins. Whichever comes second sees the other, so neither needs a lock that a cras
 import hashlib
 import json
 import time
-from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Collection
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from aenvd.errors import StorageError
 from aenvd.files import storage_errors
 from aenvd.snap.manifest import DIGEST_PREFIX, Blob
 from aenvd.snap.objects import ObjectStore
+from aenvd.tasks import in_parallel
 
 BLOBS, CHUNKS, PINS, SWEEPS = "blobs/", "chunks/", "pins/", "sweeps/"
 CHUNK_SIZE = 256 << 10
 # A collector stops deleting well before its announcement is this old.
 SWEEP_LIFETIME = 600
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-
-def in_parallel(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    with ThreadPoolExecutor(16) as pool:
-        return list(pool.map(function, items))
 
 
 def digest_of(content: bytes) -> str:

@@ -7,11 +7,11 @@ import fcntl
 import os
 import struct
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from cachetools import LRUCache
 from xxhash import xxh3_64_digest, xxh3_64_intdigest, xxh3_128_hexdigest
 
 from aenvd.files import opened, write_at
@@ -39,7 +39,7 @@ class ChunkCache:
     def __init__(self, folder: Path, limit: int) -> None:
         self.limit = limit
         self._folder = folder
-        self._recent: OrderedDict[str, bytes] = OrderedDict()
+        self._recent: LRUCache[str, bytes] = LRUCache(_KEPT_IN_MEMORY)
         self._recent_lock = threading.Lock()
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
 
@@ -53,7 +53,6 @@ class ChunkCache:
     def find(self, key: str) -> bytes | None:
         with self._recent_lock:
             if key in self._recent:
-                self._recent.move_to_end(key)
                 return self._recent[key]
         try:
             with opened(self._path(key)) as fd:
@@ -68,8 +67,6 @@ class ChunkCache:
             return None
         with self._recent_lock:
             self._recent[key] = data
-            if len(self._recent) > _KEPT_IN_MEMORY:
-                self._recent.popitem(last=False)
         return data
 
     def forget(self, key: str) -> None:

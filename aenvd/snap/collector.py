@@ -7,10 +7,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from aenvd import formats
-from aenvd.snap.blobs import BLOBS, CHUNKS, PINS, SWEEP_LIFETIME, SWEEPS, blob_key, blob_name, in_parallel
+from aenvd.snap.blobs import BLOBS, CHUNKS, PINS, SWEEP_LIFETIME, SWEEPS, blob_key, blob_name
 from aenvd.snap.catalog import DERIVED, TEMPLATES, Derived, Template
 from aenvd.snap.objects import Listed, ObjectStore
 from aenvd.snap.uploads import BUILDS, KEPT_SECONDS, UPLOADS
+from aenvd.tasks import in_parallel
 
 _BATCH = 10_000
 # Timestamps may be as coarse as a second, so an object this fresh could change without showing it.

@@ -3,11 +3,11 @@
 import os
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 
 import httpx
+from cachetools import TTLCache
 
 from aenvd.config import Config, cluster_secret
 from aenvd.log import log
@@ -32,7 +32,7 @@ class Peers:
             trust_env=False,
         )
         self._extensions = {"sni_hostname": config.cluster.tls_name} if config.cluster.tls_name else {}
-        self._holders: OrderedDict[str, tuple[float, list[str]]] = OrderedDict()
+        self._holders: TTLCache[str, list[str]] = TTLCache(_BLOBS_REMEMBERED, _HOLDERS_KEPT_SECONDS)
         self._shunned_until: dict[str, float] = {}
         self._looking = threading.Lock()
 
@@ -56,12 +56,9 @@ class Peers:
 
     def _holders_of(self, name: str) -> list[str]:
         with self._looking:
-            if self._holders.get(name, (0, []))[0] <= time.monotonic():
-                self._holders.pop(name, None)
-                self._holders[name] = (time.monotonic() + _HOLDERS_KEPT_SECONDS, self._look_up(name))
-                if len(self._holders) > _BLOBS_REMEMBERED:
-                    self._holders.popitem(last=False)
-            return self._holders[name][1]
+            if (holders := self._holders.get(name)) is None:
+                holders = self._holders[name] = self._look_up(name)
+            return holders
 
     def read(self, name: str, start: int, length: int, is_right: Callable[[bytes], bool]) -> bytes | None:
         holders, span = self._holders_of(name), {"Range": f"bytes={start}-{start + length - 1}"}

@@ -8,7 +8,6 @@ import hashlib
 import mmap
 import os
 import threading
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -16,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import trio
+from cachetools import LRUCache
 from xxhash import xxh3_128
 
 from aenvd.errors import DataLost, StorageError
@@ -105,7 +105,7 @@ class Soundness:
     """Each version of a file is checked once while the daemon runs."""
 
     def __init__(self) -> None:
-        self._checks: OrderedDict[str, tuple[_Version, Future[None]]] = OrderedDict()
+        self._checks: LRUCache[str, tuple[_Version, Future[None]]] = LRUCache(_REMEMBERED)
         self._small = ThreadPoolExecutor(4, "check")
         self._large = ThreadPoolExecutor(1, "check-large", os.nice, (10,))  # Linux lowers only that thread
         self._closed = threading.Event()
@@ -129,12 +129,6 @@ class Soundness:
             return check
         return None if check.exception() else self._passed
 
-    def _note(self, name: str, version: _Version, check: Future[None]) -> None:
-        self._checks[name] = (version, check)
-        self._checks.move_to_end(name)
-        if len(self._checks) > _REMEMBERED:
-            self._checks.popitem(last=False)
-
     async def begin(self, places: Sequence[Place]) -> list[Future[None]]:
         """Raises what is known or soon found. Returns the checks that go on, for `watch`."""
 
@@ -150,14 +144,14 @@ class Soundness:
             check = check or (self._small if budget >= 0 else self._large).submit(
                 check_file, blob, path, self._closed
             )
-            self._note(blob.name, version, check)
+            self._checks[blob.name] = (version, check)
             if check.done() or budget >= 0:
                 awaited.append((blob.name, version, check))
             else:
                 left.append(check)
         for name, version, check in awaited:
             check.result() if check.done() else await in_abandoned_thread(check.result)
-            self._note(name, version, self._passed)
+            self._checks[name] = (version, self._passed)
         return left
 
     @staticmethod

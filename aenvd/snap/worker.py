@@ -20,6 +20,7 @@ from aenvd import formats
 from aenvd.config import Config
 from aenvd.errors import AenvError, DiskFull
 from aenvd.files import storage_errors
+from aenvd.heap import keep_heap_small
 from aenvd.log import configure_logs, log
 from aenvd.snap import ublk
 from aenvd.snap.blobs import CHUNK_SIZE
@@ -160,6 +161,7 @@ def main() -> None:
     # A signal meant for the whole service must not take the disks away while sandboxes are being paused.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
+    keep_heap_small()
     fuse_fd, control_fd = map(int, sys.argv[2:])
     # Not among the arguments, which every user of the host can read.
     config = formats.from_plain(Config, json.loads(os.environ.pop("AENVD_WORKER_CONFIG")))

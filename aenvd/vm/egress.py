@@ -6,7 +6,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import trio
+from cachetools import LRUCache
 
+from aenvd.sockets import reset_on_close
 from aenvd.tasks import in_thread, task_group
 from aenvd.vm import firewall
 from aenvd.vm.addresses import FILTER_PORT, PUBLIC_NIC
@@ -24,7 +26,6 @@ _FIRST_BYTES_LIMIT = 32 << 10
 _WAIT_FOR_FIRST_BYTE, _WAIT_FOR_NAME, _CONNECT_SECONDS = 1, 30, 30
 _CONNECTION_LIMIT = 512
 _REMEMBERED_ADDRESSES = 4096
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 async def _copy(source: trio.SocketStream, sink: trio.SocketStream) -> None:
@@ -51,7 +52,8 @@ class Egress:
         self.policy = Policy()
         self._slot, self._router, self._resolve, self._tasks = slot, router, resolve, tasks
         self._filtering = False
-        self._resolved: dict[str, set[str]] = {}  # an address, to the names that the guest found there
+        # An address, to the names that the guest found there.
+        self._resolved: LRUCache[str, set[str]] = LRUCache(_REMEMBERED_ADDRESSES)
         self._open: dict[trio.CancelScope, Callable[[], bool]] = {}  # with whether each may stay so
 
     async def open(self, policy: Policy) -> None:
@@ -73,10 +75,7 @@ class Egress:
 
     def note_answer(self, name: str, addresses: list[str]) -> None:
         for address in addresses:
-            names = self._resolved.pop(address, set())
-            self._resolved[address] = {name, *list(names)[:15]}
-            if len(self._resolved) > _REMEMBERED_ADDRESSES:
-                del self._resolved[next(iter(self._resolved))]
+            self._resolved[address] = {name, *list(self._resolved.get(address, ()))[:15]}
 
     async def _filter(self, task_status: trio.TaskStatus[None]) -> None:
         with trio.socket.from_stdlib_socket(self._slot.socket()) as listener:
@@ -120,7 +119,7 @@ class Egress:
         ):
             try:
                 # Unless all ends well the guest gets a reset, and no socket lingers in its namespace.
-                connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+                reset_on_close(connection)
                 port, packed = struct.unpack(
                     ">2xH4s8x", connection.getsockopt(socket.SOL_IP, _ORIGINAL_DESTINATION, 16)
                 )
@@ -130,7 +129,7 @@ class Egress:
                 self._open[scope] = lambda: self._permits(address, name, proven)
                 if self._open[scope]():
                     await self._splice(guest, received, address, port)
-                    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, bytes(len(_RESET_ON_CLOSE)))
+                    reset_on_close(connection, wanted=False)
             finally:
                 self._open.pop(scope, None)
                 room.release()

@@ -18,7 +18,7 @@ from contextlib import AbstractContextManager, asynccontextmanager, suppress
 import trio
 
 from aenvd.errors import AenvError, GuestError, GuestGone, Unavailable
-from aenvd.sockets import Wire
+from aenvd.sockets import Wire, reset_on_close
 from aenvd.tasks import deadline
 from aenvd.vm.addresses import AGENT_PORT, LINK_NIC
 from aenvd.vm.wire import (
@@ -42,7 +42,6 @@ _ITEMS_LIMIT = 64 << 20
 _ITEM_OVERHEAD = 256
 _FRAMES_IN_A_TURN = 64
 _GET_FLAGS, _RUNNING = 0x8913, 0x40  # SIOCGIFFLAGS and IFF_RUNNING
-_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
 class GuestOsError(AenvError):
@@ -155,7 +154,7 @@ class Link:
         self._sockets.add(connection)
         try:
             # A socket that lingered would keep its namespace alive.
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            reset_on_close(connection)
             while not _link_is_up(connection):  # noqa: ASYNC110
                 await trio.sleep(0.001)
             await connection.connect((LINK_NIC.guest, AGENT_PORT))

@@ -37,7 +37,8 @@ def _use(daemon):
     eventually(lambda: _namespaces(daemon)[1] == 0)
     processes = [daemon.process.pid, *daemon.worker_pids()]
     return {
-        "memory": sum(leaks.memory_bytes(pid, "RssAnon") for pid in processes),
+        "daemon": leaks.memory_bytes(daemon.process.pid, "RssAnon"),
+        "workers": sum(leaks.memory_bytes(pid, "RssAnon") for pid in daemon.worker_pids()),
         "descriptors": sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in processes),
         "mounts": len(Path(f"/proc/{daemon.process.pid}/mountinfo").read_text().splitlines()),
         "namespaces": _namespaces(daemon)[0],
@@ -55,7 +56,7 @@ def test_memory_descriptors_mounts_namespaces_and_disk_stay_flat(new_daemon):
         uses.append(_use(daemon))
         print(f"after {part * (CYCLES // parts)} cycles: {uses[-1]}", flush=True)
     growth = {name: uses[-1][name] - uses[0][name] for name in uses[0]}
-    assert growth["memory"] < 16 * MIB
+    assert growth["daemon"] + growth["workers"] < 16 * MIB
     assert growth["disk"] < _RECORDS
     assert (growth["mounts"], growth["namespaces"]) == (0, 0)
     assert growth["descriptors"] <= 2  # a client's idle connections

@@ -14,7 +14,8 @@ from typing import Any
 
 import httpx
 
-from aenvd.config import Config, local_url, split_address
+from aenvd.addresses import local_url, split_address
+from aenvd.config import Config
 from aenvd.errors import SetupError
 from aenvd.files import locked, replacing
 from aenvd.image.debian import BASE_PACKAGES, SUITE
