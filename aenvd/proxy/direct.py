@@ -18,9 +18,9 @@ import trio
 
 from aenvd.errors import InvalidRequest
 from aenvd.proxy.exchange import Exchange, Headers
+from aenvd.proxy.refusals import HEAD_LIMIT
 from aenvd.sockets import Wire
 
-HEAD_LIMIT = 64 << 10
 IDLE_SECONDS = 620  # longer than clients pool a connection, so they close it first
 
 Handler = Callable[[Exchange], Awaitable[None]]

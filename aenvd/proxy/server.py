@@ -17,9 +17,10 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, LifespanState
 
 from aenvd.log import log
-from aenvd.proxy.direct import HEAD_LIMIT, IDLE_SECONDS, Choice, Handler, HangUps, serve_directly
-from aenvd.proxy.exchange import encode_json, open_exchange
+from aenvd.proxy.asgi import open_exchange
+from aenvd.proxy.direct import IDLE_SECONDS, Choice, Handler, HangUps, serve_directly
 from aenvd.proxy.http2 import Http2, Outbox
+from aenvd.proxy.refusals import HEAD_LIMIT, too_many_connections
 from aenvd.proxy.routing import names_sandbox
 from aenvd.proxy.streams import Http1, Stream, Tunnel
 from aenvd.proxy.tls import Certificate
@@ -51,7 +52,7 @@ def _settings() -> Config:
     settings.keep_alive_timeout = IDLE_SECONDS
     settings.keep_alive_max_requests = 1 << 62
     settings.max_app_queue_size = 2
-    settings.h11_max_incomplete_size = HEAD_LIMIT
+    settings.h11_max_incomplete_size = HEAD_LIMIT - 1  # one that is still incomplete there is past it
     settings.include_server_header = False
     return settings
 
@@ -65,11 +66,8 @@ async def _close_when_cancelled(stream: trio.SocketStream) -> None:
 
 
 async def _turn_away(stream: trio.SocketStream, most: int) -> None:
-    body = encode_json({"code": 503, "message": f"this server is at its limit of {most} connections"})
-    head = b"HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\n"
-    head += b"content-type: application/json"
     with trio.move_on_after(_TURNING_AWAY_SECONDS), suppress(trio.BrokenResourceError):
-        await stream.send_all(b"%s\r\ncontent-length: %d\r\n\r\n%s" % (head, len(body), body))
+        await stream.send_all(too_many_connections(most))
         await stream.receive_some()  # closing on an unread request would reset the connection
 
 

@@ -1,13 +1,16 @@
 """Hypercorn's streams, with two additions that a proxy needs. Both are extensions in the ASGI scope."""
 
+from http import HTTPStatus
 from typing import Any
 
 import trio
-from hypercorn.events import Closed
+from hypercorn.events import Closed, RawData
 from hypercorn.events import Event as ConnectionEvent
 from hypercorn.protocol.events import Body, Data, Event, Request, StreamClosed
 from hypercorn.protocol.h11 import H11Protocol
 from hypercorn.protocol.http_stream import ASGIHTTPState, HTTPStream
+
+from aenvd.proxy.refusals import head_too_large
 
 # The application may put a function here. It hears of a hang-up even while unread body lies before it.
 ON_CLOSE = "aenvd.on_close"
@@ -30,6 +33,12 @@ class Http1(H11Protocol):
         elif not self._closed:
             with trio.CancelScope() as self._reading:
                 await super().handle(event)
+
+    async def _send_error_response(self, status_code: int) -> None:
+        if status_code == HTTPStatus.REQUEST_HEADER_FIELDS_TOO_LARGE and self.stream is None:
+            await self.send(RawData(head_too_large()))  # Hypercorn's own has no body
+        else:
+            await super()._send_error_response(status_code)
 
 
 class Stream(HTTPStream):

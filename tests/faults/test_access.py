@@ -4,7 +4,8 @@ import json
 import re
 import socket
 import stat
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from http.client import HTTPResponse
 from pathlib import Path
 
 import httpx
@@ -105,6 +106,18 @@ def test_a_request_past_a_limit_is_told_the_limit(daemon, route, body, limit):
     reply = daemon.api.post(route, content=body)
     assert reply.status_code in (400, 413)
     assert limit in reply.json()["message"]
+
+
+@pytest.mark.parametrize(("size", "status"), [(64 << 10, 204), ((64 << 10) + 1, 431), (200 << 10, 431)])
+def test_a_head_past_the_limit_is_told_the_limit(daemon, size, status):
+    head = b"GET /health HTTP/1.1\r\nHost: a\r\nX-Padding: ".ljust(size - 4, b"x") + b"\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", daemon.port), timeout=30) as connection:
+        with suppress(ConnectionError):  # the refusal does not wait for the rest
+            connection.sendall(head)
+        with HTTPResponse(connection) as reply:
+            reply.begin()
+            assert reply.status == status
+            assert status == 204 or "limit of 65536 bytes" in json.load(reply)["message"]
 
 
 def test_a_request_just_within_the_limits_works(daemon):
