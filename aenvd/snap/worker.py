@@ -10,15 +10,15 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from aenvd import formats
 from aenvd.config import Config
-from aenvd.errors import AenvError, DiskFull
+from aenvd.errors import AenvError, DiskFull, StorageError
 from aenvd.files import storage_errors
 from aenvd.heap import keep_heap_small
 from aenvd.log import configure_logs, log
@@ -38,6 +38,7 @@ class _Open(NamedTuple):
     stack: Stack
     reader: Reader
     undo: ExitStack
+    changing: threading.Lock
 
 
 class Worker:
@@ -56,6 +57,14 @@ class Worker:
     def _wait_for_room(self, key: str, reader: Reader) -> bool:
         self._send({"full": key})
         return reader.wait_for_room()
+
+    @contextmanager
+    def _changing(self, key: str) -> Iterator[Stack]:
+        """One change at a time: when a VMM dies its disks are closed at once, even in mid-capture."""
+        with found.changing if (found := self._open.get(key)) else nullcontext():
+            if key not in self._open:
+                raise StorageError("the sandbox stopped meanwhile, and its disk is closed")
+            yield self._open[key].stack
 
     def ping(self) -> None:
         pass
@@ -81,7 +90,7 @@ class Worker:
                 self._devices.add(device)
                 undo.callback(self._devices.discard, device)
             reader.serve_guest(self._stall_limit, lambda why: self._send({"broken": key, "why": why}))
-            self._open[key] = _Open(stack, reader, undo.pop_all())
+            self._open[key] = _Open(stack, reader, undo.pop_all(), threading.Lock())
         return node
 
     def abandon_reads(self, key: str) -> None:
@@ -89,7 +98,8 @@ class Worker:
 
     def close(self, key: str) -> None:
         self.abandon_reads(key)
-        self._open.pop(key).undo.close()
+        with self._changing(key):
+            self._open.pop(key).undo.close()
 
     def touched(self, key: str) -> dict[str, list[int]]:
         return {name: sorted(chunks.copy()) for name, chunks in self._open[key].reader.touched.copy().items()}
@@ -102,11 +112,12 @@ class Worker:
             budget = max(budget - len(chunks), 0)
 
     def seal(self, key: str, next_writable: str) -> bool:
-        return self._open[key].stack.seal(Path(next_writable))
+        with self._changing(key) as stack:
+            return stack.seal(Path(next_writable))
 
     def replace(self, key: str, start: int, end: int, merged: Any) -> None:
-        with ExitStack() as undo:
-            self._open[key].stack.replace(start, end, *self._open_files([merged], undo))
+        with self._changing(key) as stack, ExitStack() as undo:
+            stack.replace(start, end, *self._open_files([merged], undo))
             undo.pop_all()
 
     def merge(self, layers: list[Any], target: str) -> None:
@@ -138,7 +149,7 @@ class Worker:
         """If the daemon was killed, nobody else will delete its ublk devices until it is back."""
         devices = list(self._devices)
         for key in list(self._open):
-            with suppress(OSError, KeyError):
+            with suppress(OSError, KeyError, StorageError):
                 self.close(key)
         for device in devices:
             with suppress(OSError):
