@@ -12,7 +12,7 @@ from tests.support.daemon import AENVD, SMALL_GUESTS, Daemon
 from tests.support.guests import assert_counting, sh, start_counter
 from tests.support.images import build
 
-RELEASES = ["5c64db9"]
+RELEASES = ["5c64db9", "00b4f99"]
 
 
 def _store_things(daemon):
@@ -39,12 +39,13 @@ def test_what_it_stored_opens(release, tmp_path, monkeypatch):
     archive = subprocess.check_output(["git", "archive", release], cwd=Path(__file__).parents[2])
     (source := tmp_path / "source").mkdir()
     subprocess.run(["tar", "-xC", source], input=archive, check=True)
+    (source / "aenvd/__init__.py").write_text(f"__version__ = {release!r}")
     daemon = Daemon(tmp_path / "home", SMALL_GUESTS)
     daemon.use_in_sdk(monkeypatch)
     daemon.command = ["env", f"--chdir={source}", f"PYTHONPATH={source}", *AENVD, "serve"]
     try:
         box, disk_only = _store_things(daemon.start())
-        assert "cache" not in daemon.api.get("/nodes").json()[0]  # so it really was that release
+        assert daemon.api.get("/nodes").json()[0]["version"] == release  # so it really was that release
         daemon.stop()
         daemon.command = [*AENVD, "serve"]
         daemon.start()
