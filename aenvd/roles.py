@@ -16,8 +16,8 @@ from aenvd.config import Config, api_key, cluster_secret
 from aenvd.console.front import with_console
 from aenvd.errors import SetupError
 from aenvd.log import log
-from aenvd.proxy.direct import Choice, Handler
-from aenvd.proxy.exchange import Exchange
+from aenvd.proxy.direct import Choice
+from aenvd.proxy.exchange import Exchange, Handler
 from aenvd.proxy.routing import names_sandbox
 from aenvd.proxy.server import serve_http
 from aenvd.serving import Listeners, allow_many_files, base_url, notify_systemd, stop_signals, with_tls

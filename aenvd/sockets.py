@@ -9,6 +9,8 @@ from contextlib import ExitStack, suppress
 import trio
 from trio.lowlevel import checkpoint, wait_readable, wait_writable
 
+BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
+
 _PIECE, _PIPE_SIZE = 64 << 10, 1 << 20
 
 

@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 from urllib.parse import quote, urlencode
 
-from aenvd.console.calls import ApiError, Caller, Reply, Source
-from aenvd.proxy.exchange import encode_json
+from aenvd.console.calls import ApiError, Caller, Reply
+from aenvd.proxy.exchange import Source, encode_json
 
 Json = Any
 Query = Mapping[str, object]

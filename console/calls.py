@@ -1,18 +1,15 @@
 """Requests to the API's handler, made in this process, with back-pressure both ways."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from contextvars import Context
-from typing import Any, cast
-from urllib.parse import unquote
+from typing import Any
 
 import trio
 
 from aenvd.log import log
-from aenvd.proxy.direct import Handler
-from aenvd.proxy.exchange import Exchange
-
-Source = Callable[[], Awaitable[bytes]]  # the next piece, or nothing at the end
+from aenvd.proxy.exchange import Handler, Source
+from aenvd.proxy.local import LocalExchange, local_scope
 
 
 class ApiError(Exception):
@@ -26,40 +23,11 @@ class CutShort(ApiError):
         super().__init__(502, "the reply was cut short; the sandbox may have stopped")
 
 
-class _Request(Exchange):
+class _Request(LocalExchange):
     def __init__(self, method: str, target: str, headers: Mapping[str, str], body: bytes | Source) -> None:
-        path, _, query = target.partition("?")
         length = {"content-length": str(len(body))} if isinstance(body, bytes) else {}
-        named = {"host": "localhost", **length, **headers}
-        scope = {
-            "type": "http",
-            "asgi": {"version": "3.0", "spec_version": "2.1"},
-            "http_version": "1.1",
-            "scheme": "http",
-            "method": method,
-            "path": unquote(path),
-            "raw_path": path.encode(),
-            "root_path": "",
-            "query_string": query.encode(),
-            "headers": [(name.encode(), value.encode()) for name, value in named.items()],
-            "client": None,
-            "server": None,
-            "extensions": {},
-        }
-        super().__init__(cast(Any, scope))
-        self._body = body
+        super().__init__(local_scope(method, target, {"host": "localhost", **length, **headers}), body)
         self._outbox, self.messages = trio.open_memory_channel[Any](1)
-
-    async def receive_some(self) -> bytes:
-        if isinstance(self._body, bytes):
-            piece, self._body = self._body, b""
-        elif not (piece := await self._body()):
-            self._body = b""
-        return piece
-
-    @property
-    def is_read(self) -> bool:
-        return not self._body
 
     async def _deliver(self, message: Any) -> None:
         with suppress(trio.BrokenResourceError):

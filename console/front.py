@@ -18,8 +18,7 @@ from aenvd.console.terminal import serve_terminal
 from aenvd.errors import SetupError
 from aenvd.image.web_assets import fetch_web_assets
 from aenvd.log import log
-from aenvd.proxy.direct import Handler
-from aenvd.proxy.exchange import Exchange
+from aenvd.proxy.exchange import Exchange, Handler
 from aenvd.proxy.routing import names_sandbox
 from aenvd.tasks import background, in_abandoned_thread
 

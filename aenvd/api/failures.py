@@ -7,8 +7,7 @@ from werkzeug.exceptions import HTTPException
 
 from aenvd import errors
 from aenvd.log import log
-from aenvd.proxy.direct import Handler
-from aenvd.proxy.exchange import Exchange
+from aenvd.proxy.exchange import Exchange, Handler
 from aenvd.vm.link import GuestOsError
 
 # A subclass comes before its base. Each has an HTTP status and a Connect code.

@@ -8,9 +8,9 @@ from werkzeug.exceptions import RequestedRangeNotSatisfiable, UnsupportedMediaTy
 from werkzeug.http import parse_options_header, parse_range_header
 
 from aenvd.api.entries import METADATA_PREFIX
-from aenvd.api.uploads import FormFiles, Gunzip, Source
+from aenvd.api.uploads import FormFiles, Gunzip
 from aenvd.errors import InvalidRequest, TooLarge
-from aenvd.proxy.exchange import Exchange
+from aenvd.proxy.exchange import Exchange, Source
 from aenvd.sandbox.guest import Guest, Session
 from aenvd.strict import shown
 

@@ -3,8 +3,8 @@
 import io
 import tarfile
 
-from aenvd.api.uploads import Source
 from aenvd.errors import InvalidRequest, TooLarge
+from aenvd.proxy.exchange import Source
 
 _BLOCK = tarfile.BLOCKSIZE
 _EXTENSIONS = (tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK)

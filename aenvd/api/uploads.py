@@ -1,15 +1,12 @@
 """The encodings of an upload, undone a bounded piece at a time."""
 
 import zlib
-from collections.abc import Awaitable, Callable
 
 from werkzeug.exceptions import RequestEntityTooLarge
 from werkzeug.sansio import multipart
 
 from aenvd.errors import InvalidRequest, TooLarge
-
-# Returns the next piece, or nothing at the end.
-Source = Callable[[], Awaitable[bytes]]
+from aenvd.proxy.exchange import Source
 
 _PIECE_SIZE = 256 << 10
 _BUFFER_LIMIT = 1 << 20

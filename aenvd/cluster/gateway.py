@@ -21,8 +21,7 @@ from aenvd.cluster.paths import sandbox_in_path
 from aenvd.config import Config
 from aenvd.errors import Unavailable
 from aenvd.log import log
-from aenvd.proxy.direct import Handler
-from aenvd.proxy.exchange import Exchange
+from aenvd.proxy.exchange import Exchange, Handler
 from aenvd.proxy.routing import find_route
 from aenvd.snap.catalog import is_id
 from aenvd.tasks import background

@@ -6,6 +6,7 @@ from typing import Any, Self, cast
 
 from aenvd import errors, formats
 from aenvd.proxy.exchange import Exchange, Headers
+from aenvd.proxy.local import LocalExchange, local_scope
 
 _BY_STATUS: dict[int, type[errors.AenvError]] = {
     400: errors.InvalidRequest,
@@ -15,37 +16,20 @@ _BY_STATUS: dict[int, type[errors.AenvError]] = {
 }
 
 
-class Held(Exchange):
+class Held(LocalExchange):
     def __init__(self, scope: Mapping[str, Any], body: bytes = b"") -> None:
         framing = (b"content-length", b"transfer-encoding")
         headers = [pair for pair in scope["headers"] if pair[0] not in framing]
         length = [(b"content-length", b"%d" % len(body))] * (scope["method"] != "GET")
-        super().__init__(cast(Any, {**scope, "headers": headers + length}))
+        super().__init__({**scope, "headers": headers + length}, body)
         self.status, self.content, self.answer_headers = 0, bytearray(), cast(Headers, [])
-        self._body = body
 
     @classmethod
     def of(cls, request: str, message: object = None) -> Self:
         """`request` is a method and a target."""
         method, target = request.split(" ", 1)
-        path, _, query = target.partition("?")
-        scope = {
-            "scheme": "http",
-            "method": method,
-            "path": path,
-            "raw_path": path.encode(),
-            "query_string": query.encode(),
-            "headers": [(b"host", b"aenvd")],
-        }
+        scope = local_scope(method, target, {"host": "aenvd"})
         return cls(scope, b"" if message is None else formats.to_json(message).encode())
-
-    async def receive_some(self) -> bytes:
-        piece, self._body = self._body, b""
-        return piece
-
-    @property
-    def is_read(self) -> bool:
-        return not self._body
 
     async def _deliver(self, message: Any) -> None:
         if message["type"] == "http.response.start":

@@ -19,8 +19,7 @@ from aenvd.cluster.placement import Candidate, Candidates
 from aenvd.config import Config
 from aenvd.errors import Conflict, InvalidRequest, NotFound, Unavailable
 from aenvd.log import log
-from aenvd.proxy.direct import Handler
-from aenvd.proxy.exchange import Exchange, parse_json
+from aenvd.proxy.exchange import Exchange, Handler, parse_json
 from aenvd.strict import shown
 from aenvd.tasks import background
 

@@ -5,7 +5,7 @@ At the first request of any other kind, or one that is in any way unusual, Hyper
 
 import select
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from http.client import responses
@@ -17,17 +17,15 @@ import httptools
 import trio
 
 from aenvd.errors import InvalidRequest
-from aenvd.proxy.exchange import Exchange, Headers
+from aenvd.proxy.exchange import Exchange, Handler, Headers
 from aenvd.proxy.refusals import HEAD_LIMIT
-from aenvd.sockets import Wire
+from aenvd.sockets import BROKEN, Wire
 
 IDLE_SECONDS = 620  # longer than clients pool a connection, so they close it first
 
-Handler = Callable[[Exchange], Awaitable[None]]
 Choice = Callable[[Exchange], bool]
 
 _UNUSUAL = ("upgrade", "expect", "transfer-encoding")
-_BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 
 @lru_cache(1)
@@ -75,7 +73,7 @@ class _DirectExchange(Exchange):
     async def receive_some(self) -> bytes:
         if not self._unread:
             return b""
-        with suppress(*_BROKEN):
+        with suppress(*BROKEN):
             if data := await self._wire.receive_some(min(self._unread, 1 << 18)):
                 self._unread -= len(data)
                 return data
@@ -116,7 +114,7 @@ class _DirectExchange(Exchange):
         data, self._held = self._held + self._framed(message["body"], is_last=is_last), b""
         try:
             await self._wire.send_all(data)
-        except _BROKEN:
+        except BROKEN:
             self.while_connected.cancel()
         else:
             self.reusable = is_last and self._keep_alive and not self._owed and not self._unread
@@ -156,7 +154,7 @@ class HangUps:
 async def _next_head(wire: Wire) -> bytes | None:
     """It stays in `wire.early`. Empty if it is too long or has bare line feeds, and None if none comes."""
     received, wire.early = wire.early, b""
-    with trio.move_on_after(IDLE_SECONDS), suppress(*_BROKEN):
+    with trio.move_on_after(IDLE_SECONDS), suppress(*BROKEN):
         while (end := received.find(b"\r\n\r\n", 0, HEAD_LIMIT)) < 0:
             is_http = not received or (received[:1].isupper() and b"\n\n" not in received)
             if len(received) >= HEAD_LIMIT or not is_http:

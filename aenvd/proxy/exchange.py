@@ -146,3 +146,6 @@ class Exchange(ABC):
         described = {"Content-Type": "application/json", "Content-Length": str(len(content))}
         await self.start(status, {**(described if content else {}), **(headers or {})})
         await self.finish(content)
+
+
+Handler = Callable[[Exchange], Awaitable[None]]

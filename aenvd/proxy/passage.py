@@ -11,6 +11,7 @@ import trio
 from aenvd.errors import InvalidRequest
 from aenvd.proxy.exchange import Exchange, Headers
 from aenvd.proxy.upstream import Upstream
+from aenvd.sockets import BROKEN
 from aenvd.tasks import background
 
 _HOP_BY_HOP = frozenset(
@@ -21,7 +22,6 @@ _HEAD_END = re.compile(rb"\n\r?\n")
 _TOKEN = rb"[-!#$%&'*+.^_`|~0-9a-zA-Z]+"
 _VALID_HEAD = re.compile(rb"%s [!-~]+ HTTP/1\.1\r\n(?:%s: [^\0\r\n]*\r\n)*\r\n" % (_TOKEN, _TOKEN))
 _REPEATABLE = ("GET", "HEAD", "OPTIONS")
-_BROKEN = (trio.BrokenResourceError, trio.ClosedResourceError)
 
 
 def _end_to_end(headers: Headers, also_dropped: Collection[bytes]) -> Headers:
@@ -114,7 +114,7 @@ class Passage:
 
     async def _send(self, request: Request) -> None:
         head, piece, chunked, _ = request
-        with suppress(*_BROKEN):  # a server may answer before it has read everything
+        with suppress(*BROKEN):  # a server may answer before it has read everything
             while piece:
                 await self._stream.send_all(
                     head + (b"%x\r\n%s\r\n" % (len(piece), piece) if chunked else piece)
@@ -174,7 +174,7 @@ class Passage:
 
     async def _tunnel(self) -> None:
         async def inward() -> None:
-            with suppress(*_BROKEN):
+            with suppress(*BROKEN):
                 while piece := await self._exchange.receive_some():
                     await self._stream.send_all(piece)
 
@@ -196,6 +196,6 @@ class Passage:
                 await self._pass_response()
             if self._whole:
                 await self._exchange.finish()
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade, *_BROKEN):
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade, *BROKEN):
             return False
         return True

@@ -18,7 +18,8 @@ from hypercorn.typing import ASGIReceiveCallable, ASGISendCallable, LifespanStat
 
 from aenvd.log import log
 from aenvd.proxy.asgi import open_exchange
-from aenvd.proxy.direct import IDLE_SECONDS, Choice, Handler, HangUps, serve_directly
+from aenvd.proxy.direct import IDLE_SECONDS, Choice, HangUps, serve_directly
+from aenvd.proxy.exchange import Handler
 from aenvd.proxy.http2 import Http2, Outbox
 from aenvd.proxy.refusals import HEAD_LIMIT, too_many_connections
 from aenvd.proxy.routing import names_sandbox

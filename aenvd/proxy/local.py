@@ -1,0 +1,45 @@
+"""A request that is made in this process, with no client behind it."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+from urllib.parse import unquote
+
+from aenvd.proxy.exchange import Exchange, Source
+
+
+def local_scope(method: str, target: str, headers: Mapping[str, str]) -> dict[str, Any]:
+    path, _, query = target.partition("?")
+    return {
+        "type": "http",
+        "asgi": {"version": "3.0", "spec_version": "2.1"},
+        "http_version": "1.1",
+        "scheme": "http",
+        "method": method,
+        "path": unquote(path),
+        "raw_path": path.encode(),
+        "root_path": "",
+        "query_string": query.encode(),
+        "headers": [(name.encode(), value.encode()) for name, value in headers.items()],
+        "client": None,
+        "server": None,
+        "extensions": {},
+    }
+
+
+class LocalExchange(Exchange):
+    """A subclass says where the reply goes."""
+
+    def __init__(self, scope: Mapping[str, Any], body: bytes | Source) -> None:
+        super().__init__(cast(Any, scope))
+        self._body = body
+
+    async def receive_some(self) -> bytes:
+        if isinstance(self._body, bytes):
+            piece, self._body = self._body, b""
+        elif not (piece := await self._body()):
+            self._body = b""
+        return piece
+
+    @property
+    def is_read(self) -> bool:
+        return not self._body
