@@ -15,9 +15,9 @@ from aenvd.console.api import Api
 from aenvd.console.calls import ApiError
 from aenvd.console.envd import Envd, Events, reach
 from aenvd.console.sessions import Sessions
-from aenvd.console.websocket import WebSocket, offered_protocols
 from aenvd.errors import InvalidRequest, TooLarge
 from aenvd.proxy.exchange import Exchange, parse_json, whole_number
+from aenvd.proxy.websocket import WebSocket, offered_protocols
 from aenvd.strict import Between, parse
 from aenvd.tasks import task_group
 
