@@ -2,6 +2,7 @@
 
 import configparser
 import re
+import shutil
 import stat
 
 import pytest
@@ -72,3 +73,15 @@ def test_the_documented_packages_are_those_of_set_up():
     listed = re.search(r"^packages=\((.*?)\)", (TOP / "scripts/setup").read_text(), re.S | re.M)[1]
     words = documented("source.md", "sudo apt-get install")
     assert words[4:] == listed.replace('"$qemu"', "qemu-system-x86").split()
+
+
+def test_set_up_leaves_nothing_that_keeps_the_owner_from_building(tmp_path):
+    for name in ("scripts/setup", "setup.cfg", "pyproject.toml"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(TOP / name, tmp_path / name)
+    (pip := tmp_path / ".venv/bin/pip").parent.mkdir(parents=True)
+    pip.write_text("#!/bin/sh\nmkdir aenvd.egg-info\n")  # as setuptools does
+    pip.chmod(0o755)
+    (tmp_path / ".venv/installed").write_text(f"{tmp_path} out of date")
+    assert "Installing aenvd" in run(tmp_path / "scripts/setup").stderr
+    assert not (tmp_path / "aenvd.egg-info").exists()
