@@ -23,11 +23,17 @@ SUITE = "trixie"
 ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 BASE_PACKAGES = (
-    "bash,sudo,python3,python-is-python3,git,curl,ca-certificates,iproute2,procps,kmod,netbase,tzdata"
+    "bash,sudo,python3,python-is-python3,python3-pip,python3-venv,git,curl,ca-certificates,iproute2,procps,"
+    "kmod,netbase,tzdata"
 )
 _BOOT_MODULES = ("virtio_mmio", "virtio_blk", "virtio_net", "virtio_balloon", "ext4")
 _MODULES_DISK_SIZE = 256 * MIB
-_FILES = {**RUNTIME_FILES, "/etc/sudoers.d/user": sudoers_rule("user")}
+_FILES = {
+    **RUNTIME_FILES,
+    "/etc/sudoers.d/user": sudoers_rule("user"),
+    # Programs written for E2B run `pip install` with no virtual environment.
+    "/etc/pip.conf": "[global]\nbreak-system-packages = true\n",
+}
 
 
 def bootstrap(root: Path, packages: str, kernel_package: str, kernel_root: Path) -> Path:

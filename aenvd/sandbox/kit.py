@@ -15,7 +15,7 @@ from aenvd.snap.manifest import Blob
 
 FIRECRACKER_VERSION = "v1.16.1"
 # Raise this when what is taken from Debian, or how it is put together, changes.
-DEBIAN_RECIPE = 3
+DEBIAN_RECIPE = 4
 BASE_DISK_SIZE = 16 << 30
 
 SOURCES = Path(str(files("aenvd")))

@@ -25,6 +25,19 @@ def test_a_bare_create_gives_the_base_template(daemon):
     assert sh(box, tools).split()[:4] == ["root", "42", "git", "curl"]
 
 
+def test_pip_installs_in_base_with_no_virtual_environment(box):
+    wheel = {
+        "tiny.py": "ANSWER = 42",
+        "tiny-1.dist-info/METADATA": "Metadata-Version: 2.1\nName: tiny\nVersion: 1\n",
+        "tiny-1.dist-info/WHEEL": "Wheel-Version: 1.0\nRoot-Is-Purelib: true\n",
+        "tiny-1.dist-info/RECORD": "",
+    }
+    for name, content in wheel.items():
+        box.files.write(f"source/{name}", content)
+    sh(box, "python -m zipfile -c tiny-1-py3-none-any.whl source/* && pip install --no-index *.whl")
+    assert sh(box, "python -c 'import tiny; print(tiny.ANSWER)'") == "42"
+
+
 def test_a_sandbox_has_the_size_that_was_asked_for(daemon):
     box = Sandbox.create(cpu_count=1, memory_mb=256)
     cpus, kib = sh(box, "nproc; grep -oP 'MemTotal: *\\K\\d+' /proc/meminfo").split()

@@ -25,8 +25,8 @@ from aenvd.image.tools import run, say, step
 NAME = "code-interpreter-v1"
 
 # Raise this when what is taken from Debian or PyPI changes.
-_RECIPE = 1
-_LIBRARIES = "pip ipykernel jupyter-client tornado matplotlib pandas pydantic pil"
+_RECIPE = 2
+_LIBRARIES = "ipykernel jupyter-client tornado matplotlib pandas pydantic pil"
 _CHARTS = "e2b-charts==1.1.0"
 _CHARTS_SHA256 = "0581d39cb1410e2a103f07a1d9a614dd5852aba42767cd498f4ea6c0930f2cd9"
 _HOME = "opt/interpreter"
