@@ -91,3 +91,7 @@ class GuestError(AenvError):
 
 class GuestGone(AenvError):
     """The sandbox is not running, or stopped during the request."""
+
+
+def not_installed(program: object) -> SetupError:
+    return SetupError(f"{program} is not installed; `aenvd doctor` names what is missing, and its package")

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from http.client import HTTPException
 from pathlib import Path
 
-from aenvd.errors import SetupError
+from aenvd.errors import SetupError, not_installed
 
 _LARGEST_DOWNLOAD = 64 << 20
 
@@ -45,7 +45,7 @@ def run(*command: str | Path, progress_prefix: str | None = None) -> None:
                 if progress_prefix and line.startswith(progress_prefix):
                     say("    " + line.removeprefix(progress_prefix).strip())
     except FileNotFoundError:
-        raise SetupError(f"{command[0]} is not installed; run scripts/setup") from None
+        raise not_installed(command[0]) from None
     if process.returncode:
         raise SetupError(f"{command[0]} failed: {' | '.join(last_lines)}")
 
@@ -54,7 +54,7 @@ def filter_through(data: bytes, *command: str, cwd: Path | None = None) -> bytes
     try:
         return subprocess.run(command, input=data, capture_output=True, check=True, cwd=cwd).stdout
     except FileNotFoundError:
-        raise SetupError(f"{command[0]} is not installed; run scripts/setup") from None
+        raise not_installed(command[0]) from None
     except subprocess.CalledProcessError as error:
         raise SetupError(f"{command[0]} failed: {error.stderr.decode(errors='replace').strip()}") from None
 

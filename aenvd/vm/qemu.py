@@ -18,7 +18,7 @@ import trio
 from attrs import frozen
 
 from aenvd.config import VmmName
-from aenvd.errors import SetupError, VmError
+from aenvd.errors import VmError, not_installed
 from aenvd.files import MIB, opened, storage_errors
 from aenvd.tasks import Lines, deadline, in_thread
 from aenvd.vm.addresses import LINK_NIC, PUBLIC_NIC, mac_for
@@ -171,7 +171,7 @@ class Qemu:
     async def find(cls, *, accelerated: bool, shim: Path, tsc_rate: Path) -> "Qemu":
         program = shutil.which(PROGRAM, path="/usr/local/bin:/usr/bin")
         if program is None:
-            raise SetupError(f"{PROGRAM} is not installed; run scripts/setup")
+            raise not_installed(PROGRAM)
         output = (await trio.run_process([program, "--version"], capture_stdout=True)).stdout.decode()
         version = re.findall(r"\d+\.\d+", output)[0]
         return cls(Path(program), version, accelerated, shim, tsc_rate)
