@@ -126,4 +126,4 @@ def examine(config: Config) -> Iterator[Finding]:
         listen(config.api_addr).close()
         yield Finding("ok", "address", f"{config.api_addr} is free")
     except SetupError as error:
-        yield Finding("warn", "address", str(error))
+        yield Finding("warn", "address", f"unless aenvd is running already, it {error}")

@@ -68,6 +68,7 @@ def test_a_missing_program_is_named_with_its_package(environment):
 def test_a_port_in_use(environment):
     with socket.create_server(("127.0.0.1", int(environment["API_ADDR"].partition(":")[2]))):
         _assert_one_line([*AENVD, "serve"], environment, environment["API_ADDR"], "set API_ADDR")
+        assert "unless aenvd is running already" in _run([*AENVD, "doctor"], environment).stdout
 
 
 def test_a_home_in_use(environment, daemon):
