@@ -31,7 +31,6 @@ def _figures(node: Json) -> dict[str, int]:
         "promised": use["allocatedMemoryBytes"],
         "used": use.get("sandboxMemoryBytes", 0),
         "host_used": use["memoryUsedBytes"],
-        "host_total": use["memoryTotalBytes"],
         "cached": cache.get("usedBytes", 0),
         "cache_limit": cache.get("limitBytes", 0),
     }
