@@ -1,4 +1,4 @@
-"""The one place where errors become replies."""
+"""The one place where errors become replies. Only `proxy.refusals` answers before a request is read."""
 
 import errno
 
@@ -87,13 +87,25 @@ def failure_for(error: Exception) -> Failure:
     return Failure(status, code, printable(str(error)), error.reason)
 
 
+async def reply_with_failure(exchange: Exchange, error: Exception, *, named_code: bool = False) -> None:
+    """A reply that has started is cut instead. With `named_code`, the body's `code` is Connect's string."""
+    failure = failure_for(error)
+    if not exchange.started:
+        content = failure.as_connect() if named_code else failure.as_http()
+        await exchange.reply(failure.status, content, failure.headers)
+
+
+async def reply_sandbox_gone(exchange: Exchange, id: str) -> None:
+    """A stream is cut instead. Clients then ask /health, and get this."""
+    if not exchange.started:
+        await exchange.reply(502, {"code": 502, "message": SANDBOX_NOT_FOUND, "sandboxId": id})
+
+
 def answering_failures(handler: Handler) -> Handler:
     async def handle(exchange: Exchange) -> None:
         try:
             await handler(exchange)
         except Exception as error:
-            failure = failure_for(error)
-            if not exchange.started:
-                await exchange.reply(failure.status, failure.as_http(), failure.headers)
+            await reply_with_failure(exchange, error)
 
     return handle

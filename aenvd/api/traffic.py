@@ -3,7 +3,7 @@
 from urllib.parse import unquote
 
 from aenvd.api import envd
-from aenvd.api.failures import SANDBOX_NOT_FOUND
+from aenvd.api.failures import SANDBOX_NOT_FOUND, reply_sandbox_gone
 from aenvd.errors import GuestGone
 from aenvd.proxy.exchange import Exchange
 from aenvd.proxy.relay import Proxy, check_traffic_token
@@ -27,8 +27,4 @@ async def serve(exchange: Exchange, node: Node, route: Route, proxy: Proxy) -> N
                 wait = _WAIT_AFTER_WAKING if await sandbox.wake() else 0
                 await proxy.relay(exchange, sandbox, route.port, route.path, wait)
     except GuestGone:
-        # A stream is cut instead. Clients then ask /health, and get this.
-        if not exchange.started:
-            await exchange.reply(
-                502, {"code": 502, "message": SANDBOX_NOT_FOUND, "sandboxId": route.sandbox_id}
-            )
+        await reply_sandbox_gone(exchange, route.sandbox_id)

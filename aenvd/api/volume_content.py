@@ -12,7 +12,7 @@ from attrs import frozen
 from werkzeug import exceptions
 
 from aenvd.api.control import BODY_LIMIT
-from aenvd.api.failures import failure_for
+from aenvd.api.failures import reply_with_failure
 from aenvd.api.filesystem_service import LISTING_LIMIT
 from aenvd.api.requests import parse_request, timestamp
 from aenvd.errors import InvalidRequest, NotFound, TooLarge, Unauthenticated
@@ -200,8 +200,4 @@ async def serve(exchange: Exchange, host: Host) -> None:
     try:
         await _perform(exchange, host)
     except Exception as error:
-        failure = failure_for(error)
-        if not exchange.started:
-            await exchange.reply(
-                failure.status, failure.as_connect(), failure.headers
-            )  # its `code` is a string
+        await reply_with_failure(exchange, error, named_code=True)
