@@ -5,9 +5,8 @@ from quart.typing import ResponseReturnValue
 
 from aenvd.api import recipes
 from aenvd.api.failures import printable
-from aenvd.api.requests import PAGE_LIMIT, body, builder, node, timestamp
+from aenvd.api.requests import PAGE_LIMIT, body, builder, node, query_number, timestamp
 from aenvd.image.builds import Build, Line
-from aenvd.proxy.exchange import whole_number
 from aenvd.snap.catalog import DEFAULT_TAG, check_tag, split_reference
 from aenvd.tasks import in_thread
 
@@ -54,8 +53,8 @@ def _entry(line: Line) -> dict[str, str]:
 
 
 def _page(build: Build, offset: str) -> list[dict[str, str]]:
-    start = whole_number(request.args.get(offset) or "0", offset)
-    limit = min(whole_number(request.args.get("limit") or str(PAGE_LIMIT), "limit"), PAGE_LIMIT)
+    start = query_number(offset, 0)
+    limit = min(query_number("limit", PAGE_LIMIT), PAGE_LIMIT)
     return [_entry(line) for line in build.log[start : start + limit]]
 
 

@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 
 from quart import Blueprint, request
@@ -13,7 +14,7 @@ from aenvd.api import bodies, shapes
 from aenvd.api.envd import PORT as ENVD_PORT
 from aenvd.api.recipes import ColdStart, in_bytes
 from aenvd.api.requests import body, node
-from aenvd.errors import InvalidRequest
+from aenvd.errors import AenvError, InvalidRequest
 from aenvd.image.cold import Drive, cold_start
 from aenvd.proxy.exchange import parse_json
 from aenvd.sandbox.mounts import VolumeMount
@@ -25,6 +26,9 @@ from aenvd.tasks import in_thread
 
 routes = Blueprint("creation", __name__)
 
+CREATED_HEADER = "X-Agentenv-Sandbox-Id"
+
+_LONGEST_REFERENCE = 300
 _USUAL_TIMEOUT, _FIRST_GENERATION_TIMEOUT = 300, 15
 _ON_EXPIRY: dict[bool | None, OnExpiry] = {True: "pause", False: "kill", None: "default"}
 
@@ -34,6 +38,14 @@ def timeout_or_default(asked: int | None, *, short: bool = False) -> int:
         return asked
     configured = node().host.config.orchestrator.default_sandbox_timeout_secs
     return configured or (_FIRST_GENERATION_TIMEOUT if short else _USUAL_TIMEOUT)
+
+
+def template_named(content: bytes) -> str | None:
+    """For a gateway, which leaves it to the node to say what is wrong with a body."""
+    with suppress(AenvError, AttributeError):
+        name = parse_json(content).get("templateID")
+        return name if isinstance(name, str) and name.isascii() and len(name) <= _LONGEST_REFERENCE else None
+    return None
 
 
 async def _mount(asked: bodies.VolumeMount) -> VolumeMount:
@@ -76,7 +88,7 @@ async def _created(wish: Wish, create: Callable[[], Awaitable[Sandbox]]) -> Resp
         sandbox = await node().once(key, hashlib.sha256(content.encode()).hexdigest(), wish.id, create)
     else:
         raise InvalidRequest(f"Idempotency-Key must be 1 to 255 printable ASCII characters, not {shown(key)}")
-    return shapes.handle(sandbox.record), 201, {"X-Agentenv-Sandbox-Id": sandbox.id}
+    return shapes.handle(sandbox.record), 201, {CREATED_HEADER: sandbox.id}
 
 
 @routes.post("/sandboxes")

@@ -1,13 +1,14 @@
-"""The filters and the order of the sandbox list, from the request's query."""
+"""The filters and the order of the sandbox list, from the request's query, on a node and across nodes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from functools import partial
+from typing import Any
 from urllib.parse import parse_qsl, unquote
 
 from quart import request
 
-from aenvd.api.requests import node, timestamp
+from aenvd.api.requests import PAGE_LIMIT, next_token, node, query_list, timestamp
 from aenvd.errors import InvalidRequest
 from aenvd.sandbox.lifecycle import State
 from aenvd.sandbox.records import Record
@@ -62,7 +63,7 @@ def _filters() -> Iterator[Callable[[Record], bool]]:
 
 
 def _states() -> list[State]:
-    states = {state for text in request.args.getlist("state") for state in text.split(",") if state}
+    states = set(query_list("state")) - {""}
     if unknown := states - {"running", "paused"}:
         raise InvalidRequest(f"state must be running or paused, not {shown(min(unknown))}")
     return [State(state) for state in states]
@@ -92,3 +93,20 @@ def matching_records(after: str = "", *, running_only: bool = False) -> Iterator
     for passes in filters:
         records = filter(passes, records)
     return records
+
+
+def merge_rows(rows: Iterable[Any], query: Mapping[str, str]) -> list[Any]:
+    """Several nodes' rows, in the order that was asked for. One that is moving can come from two."""
+    latest = {row["sandboxID"]: row for row in sorted(rows, key=lambda row: row["startedAt"])}
+    return sorted(latest.values(), key=_position_of_row, reverse=query.get("order") != "asc")
+
+
+def _position_of_row(row: Any) -> str:
+    return f"{POSITION_PREFIX}{row['startedAt']} {row['sandboxID']}"
+
+
+def first_page(rows: list[Any], query: Mapping[str, str], *, more: bool) -> tuple[list[Any], str | None]:
+    """Of merged rows, with the next page's token. `more` says that some node has rows past those it gave."""
+    size = int(query.get("limit") or PAGE_LIMIT)
+    kept = rows[:size]
+    return kept, next_token(_position_of_row(kept[-1])) if more or len(rows) > size else None

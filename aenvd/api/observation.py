@@ -1,24 +1,21 @@
 """A sandbox's metrics and logs."""
 
 import json
+from collections.abc import Iterable
 from itertools import islice
+from typing import Any
 
 from quart import Blueprint, Response, jsonify, request
 from quart.typing import ResponseReturnValue
 
-from aenvd.api.requests import PAGE_LIMIT, node, timestamp
+from aenvd.api.requests import PAGE_LIMIT, node, query_list, query_number, timestamp
 from aenvd.errors import InvalidRequest
-from aenvd.proxy.exchange import whole_number
 from aenvd.sandbox.journal import EVENTS_KEPT, Event, Sample
 from aenvd.sandbox.sandbox import Sandbox
 
 routes = Blueprint("observation", __name__)
 
 _FAR_FUTURE = 10**14
-
-
-def _number(name: str, default: int) -> int:
-    return whole_number(request.args.get(name) or str(default), name)
 
 
 def _metric(sandbox: Sandbox, sample: Sample) -> dict[str, object]:
@@ -37,7 +34,7 @@ def _metric(sandbox: Sandbox, sample: Sample) -> dict[str, object]:
 
 @routes.get("/sandboxes/<id>/metrics")
 async def history(id: str) -> Response:
-    sandbox, start, end = await node().get(id), _number("start", 0), _number("end", _FAR_FUTURE)
+    sandbox, start, end = await node().get(id), query_number("start", 0), query_number("end", _FAR_FUTURE)
     sandbox.journal.watch()
     interval = node().host.config.observability.sandbox_metrics_interval_secs
     if sandbox.is_running and (not sandbox.journal.samples or sandbox.journal.age > interval):
@@ -53,13 +50,18 @@ async def history(id: str) -> Response:
 
 @routes.get("/sandboxes/metrics")
 async def latest() -> ResponseReturnValue:
-    ids = [id for text in request.args.getlist("sandbox_ids") for id in text.split(",")]
+    ids = query_list("sandbox_ids")
     if len(ids) > PAGE_LIMIT:
         raise InvalidRequest(f"sandbox_ids must be at most {PAGE_LIMIT}, not {len(ids)}")
     sampled = [each for each in map(node().find, ids) if each and each.journal.samples]
     for each in sampled:
         each.journal.watch()
     return {"sandboxes": {each.id: _metric(each, each.journal.samples[-1]) for each in sampled}}
+
+
+def merge_latest(replies: Iterable[Any]) -> dict[str, object]:
+    """Several nodes' replies to the route above, as one."""
+    return {"sandboxes": {id: each for reply in replies for id, each in reply["sandboxes"].items()}}
 
 
 def _entry(event: Event) -> dict[str, object]:
@@ -72,13 +74,15 @@ def _entry(event: Event) -> dict[str, object]:
 
 
 async def _events(id: str, since: str, *, backward: bool = False) -> list[Event]:
-    events, cursor = (await node().get(id)).journal.events, _number(since, _FAR_FUTURE * backward)
+    events, cursor = (await node().get(id)).journal.events, query_number(since, _FAR_FUTURE * backward)
     if backward:
         chosen = (each for each in reversed(events) if int(each.at.timestamp() * 1000) <= cursor)
     else:
         chosen = (each for each in events if int(each.at.timestamp() * 1000) >= cursor)
     search = request.args.get("search", "")
-    return list(islice((each for each in chosen if search in each.message), _number("limit", EVENTS_KEPT)))
+    return list(
+        islice((each for each in chosen if search in each.message), query_number("limit", EVENTS_KEPT))
+    )
 
 
 @routes.get("/sandboxes/<id>/logs")

@@ -16,6 +16,7 @@ from aenvd.strict import parse, shown
 Body = TypeVar("Body")
 
 PAGE_LIMIT = 100
+NEXT_TOKEN_HEADER = "X-Next-Token"
 
 
 def node() -> Node:
@@ -48,9 +49,18 @@ def timestamp(time: datetime) -> str:
     return time.astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
+def query_number(name: str, default: int) -> int:
+    return whole_number(request.args.get(name) or str(default), name)
+
+
+def query_list(name: str) -> list[str]:
+    """Its values may be repeated, or joined by commas."""
+    return [value for text in request.args.getlist(name) for value in text.split(",")]
+
+
 def bounded_query(name: str, most: int) -> int:
     """A number from the query, which is `most` if it was left out."""
-    number = whole_number(request.args.get(name) or str(most), name)
+    number = query_number(name, most)
     if not 1 <= number <= most:
         raise InvalidRequest(f"{name} must be between 1 and {most}, not {number}")
     return number
@@ -80,5 +90,5 @@ def page(rows: Sequence[tuple[str, object]], size: int) -> Response:
     """`rows` are positions with their items. One more than `size` shows that another page follows."""
     response = jsonify([item for _, item in rows[:size]])
     if len(rows) > size:
-        response.headers["X-Next-Token"] = next_token(rows[size - 1][0])
+        response.headers[NEXT_TOKEN_HEADER] = next_token(rows[size - 1][0])
     return response

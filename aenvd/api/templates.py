@@ -7,7 +7,17 @@ from quart import Blueprint, Response, jsonify, request
 from quart.typing import ResponseReturnValue
 
 from aenvd.api import recipes
-from aenvd.api.requests import body, builder, no_content, node, page, page_size, page_start, timestamp
+from aenvd.api.requests import (
+    body,
+    builder,
+    no_content,
+    node,
+    page,
+    page_size,
+    page_start,
+    query_list,
+    timestamp,
+)
 from aenvd.api.shapes import ENVD_VERSION
 from aenvd.errors import InvalidRequest, NotFound
 from aenvd.files import MIB
@@ -110,7 +120,7 @@ async def list_builds(reference: str) -> Response:
         shapes |= {id: _build_shape(template, build) for id, build in template.builds.items()}
     if not shapes:
         raise NotFound(f"template {shown(reference)} was not found")
-    statuses = {status for text in request.args.getlist("status") for status in text.split(",")}
+    statuses = query_list("status")
     after = page_start("build ")
     rows = [(f"build {shape['createdAt']} {id}", shape) for id, shape in shapes.items()]
     wanted = [

@@ -6,24 +6,16 @@ from weakref import WeakValueDictionary
 
 import trio
 
+from aenvd.api.creation import CREATED_HEADER, template_named
 from aenvd.cluster.calls import Unreachable
 from aenvd.cluster.fleet import Fleet, no_node
 from aenvd.cluster.held import Held
 from aenvd.cluster.messages import Demand, Needs, decode, request_name
 from aenvd.errors import AenvError
-from aenvd.proxy.exchange import Exchange, parse_json
+from aenvd.proxy.exchange import Exchange
 
 _MOST_TRIES = 8
 _NEEDS_KEPT_SECONDS, _MOST_NEEDS_KEPT, _NEEDS_SECONDS = 5, 4096, 2
-_LONGEST_REFERENCE = 300
-
-
-def _template(body: bytes) -> str | None:
-    """The node says what is wrong with a body."""
-    with suppress(AenvError, AttributeError):
-        name = parse_json(body).get("templateID")
-        return name if isinstance(name, str) and name.isascii() and len(name) <= _LONGEST_REFERENCE else None
-    return None
 
 
 class Creator:
@@ -47,7 +39,7 @@ class Creator:
             return self._needs[template][1]
 
     async def create(self, exchange: Exchange, body: bytes) -> None:
-        fleet, template, key = self._fleet, _template(body), exchange.headers.get("idempotency-key")
+        fleet, template, key = self._fleet, template_named(body), exchange.headers.get("idempotency-key")
         needs, request = await self._needs_of(template) if template else Needs(), key and request_name(key)
         # A repeat must go where the first went, however that node is doing.
         avoid = (
@@ -67,7 +59,7 @@ class Creator:
                     raise
                 failure = error
                 continue
-            if id := held.answer_header("x-agentenv-sandbox-id"):
+            if id := held.answer_header(CREATED_HEADER):
                 fleet.learn_owner(id, node)
             if not _may_try_another(held, repeated=placement.repeated):
                 return await held.pass_to(exchange)

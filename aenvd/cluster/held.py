@@ -38,7 +38,7 @@ class Held(LocalExchange):
             self.content += message["body"]
 
     def answer_header(self, name: str) -> str:
-        return dict(self.answer_headers).get(name.encode(), b"").decode("latin-1")
+        return dict(self.answer_headers).get(name.lower().encode(), b"").decode("latin-1")
 
     def result(self) -> Any:
         """The reply's JSON. An error in it is raised."""

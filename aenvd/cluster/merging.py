@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 from typing import Any
 
 from aenvd.api.branching import MOST_NODES
-from aenvd.api.listing import POSITION_PREFIX
-from aenvd.api.requests import PAGE_LIMIT, next_token, timestamp
+from aenvd.api.listing import first_page, merge_rows
+from aenvd.api.observation import merge_latest
+from aenvd.api.requests import NEXT_TOKEN_HEADER, timestamp
 from aenvd.cluster.fleet import Fleet
 from aenvd.cluster.held import Held
 from aenvd.cluster.messages import Member
@@ -49,25 +50,16 @@ class Merger:
         """Each node gives a page after the same position, so the merged page is among them."""
         pages, missing = await self._from_all(exchange)
         headers, query = _missing(missing), exchange.query
-        # One that is moving can be on two nodes' pages.
-        rows = [row for page in pages.values() for row in page.result()]
-        rows = list(
-            {row["sandboxID"]: row for row in sorted(rows, key=lambda row: row["startedAt"])}.values()
-        )
-        rows.sort(key=lambda row: (row["startedAt"], row["sandboxID"]), reverse=query.get("order") != "asc")
+        rows = merge_rows((row for page in pages.values() for row in page.result()), query)
         if exchange.path.startswith("/v2/") and rows:
-            size = int(query.get("limit") or PAGE_LIMIT)
-            if len(rows) > size or any(page.answer_header("x-next-token") for page in pages.values()):
-                last = (rows := rows[:size])[-1]
-                headers["X-Next-Token"] = next_token(
-                    f"{POSITION_PREFIX}{last['startedAt']} {last['sandboxID']}"
-                )
+            more = any(page.answer_header(NEXT_TOKEN_HEADER) for page in pages.values())
+            rows, token = first_page(rows, query, more=more)
+            headers |= {NEXT_TOKEN_HEADER: token} if token else {}
         await exchange.reply(200, rows, headers)
 
     async def samples(self, exchange: Exchange) -> None:
         replies, missing = await self._from_all(exchange)
-        merged = {id: each for reply in replies.values() for id, each in reply.result()["sandboxes"].items()}
-        await exchange.reply(200, {"sandboxes": merged}, _missing(missing))
+        await exchange.reply(200, merge_latest(each.result() for each in replies.values()), _missing(missing))
 
     async def pools(self, exchange: Exchange) -> None:
         replies, missing = await self._from_all(exchange)

@@ -43,6 +43,11 @@ def test_a_burst_spreads_and_its_list_merges_in_pages(cluster, daemon):
         row["sandboxID"] for row in everything if row["metadata"]["odd"] == "1"
     }
     assert sum(node["sandboxCount"] for node in daemon.api.get("/nodes").json()) == 2 * ROOM
+    one_on_each = {everything[0]["sandboxID"], everything[-1]["sandboxID"]}
+    for id in one_on_each:
+        eventually(lambda id=id: daemon.api.get(f"/sandboxes/{id}/metrics").json())
+    latest = daemon.api.get("/sandboxes/metrics", params={"sandbox_ids": ",".join(one_on_each)})
+    assert latest.json()["sandboxes"].keys() == one_on_each
 
 
 def test_a_refused_create_goes_to_the_next_node_and_its_repeat_follows(cluster, daemon):
