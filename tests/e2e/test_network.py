@@ -27,7 +27,7 @@ def _connects(sandbox, host, port):
     return sh(sandbox, f"timeout 5 bash -c ': < /dev/tcp/{host}/{port}' && echo yes || true") == "yes"
 
 
-def _addresses(*prefix):
+def ipv4_addresses(*prefix):
     return re.findall(r"inet ([\d.]+)", subprocess.check_output([*prefix, "ip", "-4", "addr"], text=True))
 
 
@@ -60,7 +60,7 @@ def test_the_host_is_closed_unless_an_address_is_named_exactly(new_daemon, setti
     new_daemon(settings | {"network.egress.allowed_cidrs": [allowed]})
     box = Sandbox.create()
     with socket.create_server(("", 0)) as listener:
-        candidates = [address for address in _addresses() if address != "127.0.0.1"]
+        candidates = [address for address in ipv4_addresses() if address != "127.0.0.1"]
         assert [each for each in candidates if _connects(box, each, listener.getsockname()[1])] == reachable
 
 
@@ -71,5 +71,5 @@ def test_sandboxes_cannot_reach_each_other_or_the_link(new_daemon, settings):
     target.commands.run(f"python3 -m http.server {PORT}", background=True)
     eventually(lambda: _connects(target, "169.254.0.21", PORT))
     box = Sandbox.create()
-    addresses = ["169.254.0.21", "169.254.0.25", *_addresses("nsenter", f"--target={pid}", "--net")]
+    addresses = ["169.254.0.21", "169.254.0.25", *ipv4_addresses("nsenter", f"--target={pid}", "--net")]
     assert [(each, port) for each in addresses for port in (PORT, 4000) if _connects(box, each, port)] == []

@@ -5,13 +5,13 @@ import os
 import re
 import select
 import socket
-import subprocess
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from e2b import CommandExitException, Sandbox
 
+from tests.e2e.test_network import ipv4_addresses
 from tests.support import leaks
 from tests.support.guests import sh
 from tests.support.internet import HOST, LINK_LOCAL, OTHER, PRIVATE, PUBLIC, internet
@@ -19,10 +19,6 @@ from tests.support.internet import HOST, LINK_LOCAL, OTHER, PRIVATE, PUBLIC, int
 MIB = 1 << 20
 GUEST, PORT = "169.254.0.21", 9999
 _EVERY_PROTOCOL = 3
-
-
-def _addresses(*prefix):
-    return re.findall(r"inet ([\d.]+)", subprocess.check_output([*prefix, "ip", "-4", "addr"], text=True))
 
 
 def _arrivals(listener):
@@ -43,10 +39,10 @@ def test_forged_addresses_reach_neither_the_host_nor_a_sandbox_nor_a_denied_rang
     ):
         service.bind(("", PORT))
         outside.bind(("outside", _EVERY_PROTOCOL))
-        theirs = _addresses("nsenter", f"--target={pid}", "--net")
+        ours, theirs = ipv4_addresses(), ipv4_addresses("nsenter", f"--target={pid}", "--net")
         router = [f"{address.rpartition('.')[0]}.{int(address.rpartition('.')[2]) - 1}" for address in theirs]
-        addresses = sorted({GUEST, PUBLIC, OTHER, PRIVATE, LINK_LOCAL, *_addresses(), *theirs, *router})
-        sources = [GUEST, "169.254.0.25", "169.254.0.53", "0.0.0.0", HOST, PUBLIC, *theirs[:1], *_addresses()]
+        addresses = sorted({GUEST, PUBLIC, OTHER, PRIVATE, LINK_LOCAL, *ours, *theirs, *router})
+        sources = [GUEST, "169.254.0.25", "169.254.0.53", "0.0.0.0", HOST, PUBLIC, *theirs[:1], *ours]
         received = "awk '/^Udp: [0-9]/ { print $2 + $3 + $4 }' /proc/net/snmp"
         before, plan = sh(victim, received), json.dumps([sources, addresses, PUBLIC, PORT])
         assert sh(attacker, f"python3 /home/user/forger.py '{plan}'", user="root") == "both"
