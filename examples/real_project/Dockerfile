@@ -1,0 +1,8 @@
+# A project from PyPI, with pytest. `run` downloads both first, so that no guest needs a network.
+FROM base
+COPY wheels /wheels
+RUN sudo pip install --no-index --find-links /wheels pytest
+ADD --chown=user inflection-0.5.1.tar.gz /home/user/
+WORKDIR /home/user/inflection-0.5.1
+# The first run leaves bytecode, which every sandbox then has.
+RUN pytest -q
