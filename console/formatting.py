@@ -4,7 +4,7 @@ import re
 from datetime import UTC, datetime
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
-_SPANS = ((86400, "d"), (3600, "h"), (60, "min"))
+_SPANS = ((365 * 86400, "y"), (86400, "d"), (3600, "h"), (60, "min"))
 _ESCAPES = re.compile(
     r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[ -/]*[0-~])|[\0-\x08\x0b-\x1f]"
 )
