@@ -51,6 +51,8 @@ def diff(
     """Show the files that changed in a sandbox.
 
     FROM and TO are checkpoints, `start` or `now`. By default they are the last two.
+
+    A patch only names a binary file, so have `git apply` pass over those, as with --exclude='*.pyc'.
     """
     if patch + tar + bool(output) > 1:
         raise click.UsageError("give only one of --patch, --tar and --output")
