@@ -72,6 +72,15 @@ class Step:
     files_hash: str = field(alias="filesHash", default="")
     force: bool = False
 
+    def title(self) -> str:
+        """A user or a mode at its end would read as part of a command or a path."""
+        match self.action():
+            case recipe.Run(command, user):
+                return f"RUN {command}" + (f" (as {user})" if user else "")
+            case recipe.Copy(source, destination):
+                return f"COPY {source} {destination}"
+        return " ".join([self.type.upper(), *self.args]).strip()
+
     def _copy(self, source: str, destination: str, owner: str = "", mode: str = "") -> recipe.Copy:
         if mode and not re.fullmatch(r"0?[0-7]{1,4}", mode):
             raise ValueError(f"has a mode that is not octal: {shown(mode)}")
@@ -116,10 +125,7 @@ class StartBuild:
     def as_recipe(self) -> recipe.Recipe:
         if bool(self.image) == bool(self.template):
             raise InvalidRequest("a build needs either fromImage or fromTemplate")
-        steps = tuple(
-            recipe.Step(step.action(), " ".join([step.type.upper(), *step.args]).strip(), step.force)
-            for step in self.steps
-        )
+        steps = tuple(recipe.Step(step.action(), step.title(), step.force) for step in self.steps)
         login = self.credentials.login() if self.credentials else None
         return recipe.Recipe(self.image, self.template, login, steps, self.start, self.ready, self.force)
 
