@@ -2,17 +2,15 @@
 
 import base64
 import json
-import struct
 from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 
+from aenvd.api.connect import END, ENVELOPE
 from aenvd.api.envd import PORT
 from aenvd.console.api import Api, Json
 from aenvd.console.calls import ApiError, CutShort, Reply
 from aenvd.proxy.exchange import encode_json
 
-_ENVELOPE = struct.Struct(">BI")
-_END = 2
 _KEEPALIVE_SECONDS = 25
 
 
@@ -38,9 +36,9 @@ class Events:
 
     async def next(self) -> Json:
         """The last has the key `end`."""
-        flags, size = _ENVELOPE.unpack(await self._take(_ENVELOPE.size))
+        flags, size = ENVELOPE.unpack(await self._take(ENVELOPE.size))
         message = json.loads(await self._take(size))
-        if flags & _END:
+        if flags & END:
             raise ApiError(400, message["error"]["message"]) if "error" in message else CutShort()
         return message["event"]
 
@@ -69,7 +67,7 @@ class Envd(Api):
             "keepalive-ping-interval": str(_KEEPALIVE_SECONDS),
             "authorization": f"Basic {base64.b64encode(f'{user}:'.encode()).decode()}",
         }
-        body = _ENVELOPE.pack(0, len(content)) + content
+        body = ENVELOPE.pack(0, len(content)) + content
         async with self.open("POST", f"/process.Process/{method}", None, body, headers) as reply:
             yield Events(reply)
 

@@ -1,25 +1,15 @@
-"""Where the console's errors become replies: a page for a visit, and JSON for a script."""
+"""How the console shows a failure: as a page for a visit, and as JSON for a script."""
 
 from urllib.parse import urlencode
 
 from werkzeug.exceptions import HTTPException
 
-from aenvd import errors
+from aenvd.api.failures import failure_for
 from aenvd.console.calls import ApiError
 from aenvd.console.formatting import sentence
 from aenvd.console.rendering import Renderer
 from aenvd.console.sessions import TOKEN_HEADER
-from aenvd.log import log
 from aenvd.proxy.exchange import Exchange
-
-_STATUSES = {
-    errors.TooLarge: 413,
-    errors.InvalidRequest: 400,
-    errors.Unauthenticated: 401,
-    errors.Forbidden: 403,
-    errors.NotFound: 404,
-    errors.Conflict: 409,
-}
 
 
 def _explain(error: Exception) -> tuple[int, str]:
@@ -28,11 +18,8 @@ def _explain(error: Exception) -> tuple[int, str]:
         return 502 if error.status == 401 else error.status, str(error)
     if isinstance(error, HTTPException):
         return error.code or 500, "the console has no such page" if error.code == 404 else error.name
-    for kind, status in _STATUSES.items():
-        if isinstance(error, kind):
-            return status, str(error)
-    log.error("a page of the console failed", exc_info=error)
-    return 500, f"internal error ({type(error).__name__}); the daemon's log has more"
+    failure = failure_for(error)
+    return failure.status, failure.message
 
 
 async def report(exchange: Exchange, renderer: Renderer, error: Exception) -> None:

@@ -22,8 +22,8 @@ Message = TypeVar("Message")
 
 MESSAGE_LIMIT = 16 << 20
 
-_ENVELOPE = struct.Struct(">BI")
-_DATA, _END = 0, 2
+ENVELOPE = struct.Struct(">BI")  # flags, and the length of the message
+_DATA, END = 0, 2
 _UNARY, _STREAMING = "application/json", "application/connect+json"
 _USUAL_KEEPALIVE = "90"
 
@@ -64,7 +64,7 @@ class Rpc:
     async def next_request(self, kind: type[Message]) -> Message | None:
         if not await self._fill(1):
             return None
-        flags, size = _ENVELOPE.unpack(await self._take(_ENVELOPE.size))
+        flags, size = ENVELOPE.unpack(await self._take(ENVELOPE.size))
         if flags != _DATA:
             raise InvalidRequest(
                 "a message must be uncompressed, and start with a flag byte of 0 and its length"
@@ -89,7 +89,7 @@ class Rpc:
         if not self._exchange.started:
             await self._exchange.start(200, {"Content-Type": _STREAMING})
         content = encode_json(message)
-        return _ENVELOPE.pack(flags, len(content)) + content
+        return ENVELOPE.pack(flags, len(content)) + content
 
     async def send(self, message: object) -> None:
         await self._exchange.write(await self._enveloped(message))
@@ -97,7 +97,7 @@ class Rpc:
     async def end_stream(self, last: object, trailer: object) -> None:
         """In one write, as each wakes the client."""
         data = b"" if last is None else await self._enveloped(last)
-        await self._exchange.finish(data + await self._enveloped(trailer, _END))
+        await self._exchange.finish(data + await self._enveloped(trailer, END))
 
     async def keeping_alive(self, wait: Callable[[], Awaitable[Message]], keepalive: object) -> Message:
         """Send `keepalive` for as long as `wait`, which must be safe to cancel, has no result."""
