@@ -56,7 +56,7 @@ def test_memory_descriptors_mounts_namespaces_and_disk_stay_flat(new_daemon):
         uses.append(_use(daemon))
         print(f"after {part * (CYCLES // parts)} cycles: {uses[-1]}", flush=True)
     growth = {name: uses[-1][name] - uses[0][name] for name in uses[0]}
-    assert growth["daemon"] + growth["workers"] < 16 * MIB
+    assert growth["daemon"] + growth["workers"] < 8 * MIB
     assert growth["disk"] < _RECORDS
     assert (growth["mounts"], growth["namespaces"]) == (0, 0)
     assert growth["descriptors"] <= 2  # a client's idle connections
