@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from io import BufferedReader
-from typing import IO, Any, Self, cast
+from typing import IO, Any, cast
 
 import zstandard
 
@@ -30,16 +30,11 @@ def _decompressed(file: BufferedReader) -> IO[bytes]:
     return file
 
 
-class _StrictHeader(tarfile.TarInfo):
-    @classmethod
-    def frombuf(cls, buf: bytes | bytearray, encoding: str, errors: str) -> Self:
-        # Past its first member, tarfile takes a bad header for the end of the archive.
-        try:
-            return super().frombuf(buf, encoding, errors)
-        except tarfile.HeaderError as error:
-            if any(buf):
-                raise ImageError(f"the archive is truncated or corrupt: {error}") from None
-            raise
+def _check_ending(last_block: bytes) -> None:
+    """Past its first member, tarfile takes a bad header for the end of the archive."""
+    if any(last_block):
+        tarfile.TarInfo.frombuf(last_block, "utf-8", "replace")  # for what is wrong with it
+        raise ValueError("a header is invalid")
 
 
 @contextmanager
@@ -61,7 +56,7 @@ class TarStream:
     def __init__(self, file: BufferedReader, limit: int, algorithm: str = "sha256") -> None:
         self._source, self._limit = _decompressed(file), limit
         self._hash = hashlib.new(algorithm)
-        self._position = 0
+        self._position, self._last_read = 0, b""
 
     def _check_limit(self, end: int) -> None:
         if end > self._limit:
@@ -71,7 +66,7 @@ class TarStream:
     def read(self, size: int) -> bytes:
         if not 0 <= size <= _HEADER_LIMIT:
             raise ImageError(f"the archive has a header past the limit of {_HEADER_LIMIT // MIB} MiB")
-        data = self._source.read(size)
+        data = self._last_read = self._source.read(size)
         self._hash.update(data)
         self._position += len(data)
         self._check_limit(self._position)
@@ -91,7 +86,7 @@ class TarStream:
         """Names are decoded with surrogateescape."""
         with _archive_errors():
             try:
-                tar = tarfile.TarFile(fileobj=cast(Any, self), tarinfo=_StrictHeader, encoding="utf-8")
+                tar = tarfile.TarFile(fileobj=cast(Any, self), encoding="utf-8")
             except tarfile.ReadError:
                 if self._position:
                     raise
@@ -110,6 +105,8 @@ class TarStream:
                     if self._position != content_end:  # some writers stop without padding
                         raise
                     return
+        with _archive_errors():
+            _check_ending(self._last_read)
 
     def content(self, member: tarfile.TarInfo) -> Iterator[tuple[int, bytes]]:
         """The latest member's pieces with their offsets, rising. What they leave out is holes."""
