@@ -13,7 +13,7 @@ from pathlib import Path
 
 from aenvd.errors import SetupError, not_installed
 
-_LARGEST_DOWNLOAD = 64 << 20
+_LARGEST_DOWNLOAD = 256 << 20
 
 
 def say(message: str) -> None:
