@@ -77,7 +77,7 @@ def test_the_disk_does_not_boot(daemon, box):
     sh(box, "umount -l /run/aenv; rm -rf /run; touch /run", user="root")
     name = box.create_snapshot(mode="filesystem").snapshot_id
     box.kill()
-    _assert_fails(daemon, "/run/aenv", name)
+    _assert_fails(daemon, ": agent: /run/aenv", name)  # first, before the kernel's panic
 
 
 def test_the_guest_does_not_answer_in_time(new_daemon):

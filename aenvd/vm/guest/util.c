@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <termios.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -13,6 +14,7 @@
 void die(const char *what)
 {
     fprintf(stderr, "agent: %s: %s\n", what, strerror(errno));
+    tcdrain(STDERR_FILENO); /* or the panic overtakes the reason, and may cut it off */
     _exit(1);
 }
 
