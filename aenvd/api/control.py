@@ -2,7 +2,9 @@
 
 import hmac
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
+from urllib.parse import urlparse
 
 import trio
 from hypercorn.typing import ASGIReceiveEvent, ASGISendEvent, HTTPScope
@@ -28,7 +30,7 @@ from aenvd.api import (
 )
 from aenvd.api.archives import Archives
 from aenvd.api.failures import failure_for
-from aenvd.errors import Unauthenticated
+from aenvd.errors import InvalidRequest, Unauthenticated
 from aenvd.image.builder import Builder
 from aenvd.proxy.exchange import Exchange
 from aenvd.sandbox.diff import Comparer
@@ -98,8 +100,17 @@ def check_key(exchange: Exchange, api_key: bytes) -> None:
         raise Unauthenticated("the API key is wrong")
 
 
+def _check_target(target: str) -> None:
+    """Quart parses it before its error handlers apply."""
+    with suppress(ValueError):
+        if target.startswith("/") or urlparse(target).geturl():
+            return
+    raise InvalidRequest(f"the request's target must be a path or a URL, not {shown(target)}")
+
+
 async def perform(app: QuartTrio, scope: HTTPScope, body: bytes) -> list[ASGISendEvent]:
     """Quart never hears of the client, so one that hangs up or stalls leaves nothing half done."""
+    _check_target(scope["path"])
     pending: list[ASGIReceiveEvent] = [{"type": "http.request", "body": body, "more_body": False}]
     response: list[ASGISendEvent] = []
 

@@ -120,6 +120,15 @@ def test_a_head_past_the_limit_is_told_the_limit(daemon, size, status):
             assert status == 204 or "limit of 65536 bytes" in json.load(reply)["message"]
 
 
+@pytest.mark.parametrize(
+    ("target", "status"), [("?x=1", 400), ("http://[/sandboxes", 400), ("http://a/sandboxes", 200)]
+)
+def test_a_target_must_be_a_path_or_a_url(daemon, target, status):
+    reply = daemon.api.get("/sandboxes", extensions={"target": target.encode()})
+    assert reply.status_code == status
+    assert status == 200 or "must be a path or a URL" in reply.json()["message"]
+
+
 def test_a_request_just_within_the_limits_works(daemon):
     many = dict.fromkeys(map("k{}".format, range(10_000)), "v")
     id = marks.create(daemon, metadata=many, envVars=many, unknown=json.loads(_nested(99)))
