@@ -26,7 +26,7 @@ class Meddler(Relay):
     def meddle(self, data, is_reply, connection):
         if not is_reply:
             begins = re.match(rb"[A-Z]{3,7} /", data)
-            connection["request"] = data if begins else connection["request"][: 1 << 20] + data
+            connection["request"] = data if begins else connection.get("request", b"")[: 1 << 20] + data
         request = connection["request"]
         if request.startswith(b"POST /cluster/handoffs/") and self.loses == (
             "answers" if is_reply else "offers"

@@ -10,6 +10,7 @@ from importlib import import_module
 from tests.cluster.conftest import WHOLE_SUITE
 from tests.e2e.test_builds import image  # noqa: F401
 from tests.e2e.test_volumes import volume  # noqa: F401
+from tests.fuzz.test_http import test_routing  # noqa: F401
 
 MODULES = "bad_requests branching builds clients diff files lifecycle options processes snapshots volumes"
 USUAL = """
