@@ -12,7 +12,8 @@ from tests.support.daemon import AENVD, SMALL_GUESTS, Daemon
 from tests.support.guests import assert_counting, sh, start_counter
 from tests.support.images import build
 
-RELEASES = ["5c64db9", "00b4f99"]
+# The last shows that this test can still store things with the commit that will be the next release.
+RELEASES = ["5c64db9", "00b4f99", "HEAD"]
 
 
 def _store_things(daemon):
