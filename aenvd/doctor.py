@@ -1,4 +1,4 @@
-"""What this host can do, and how to fix what it cannot. `serve` refuses to start on a failed check."""
+"""What this host can do, and how to fix what it cannot. `serve` stops at a failed prerequisite."""
 
 import errno
 import os
@@ -6,14 +6,17 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
+from aenvd import host_settings
 from aenvd.addresses import listen
 from aenvd.config import Config
 from aenvd.errors import SetupError
+from aenvd.findings import Finding
 from aenvd.sandbox.host import uses_ublk
 from aenvd.sandbox.kit import Kit
 from aenvd.sandbox.vmm_choice import (
+    KVM,
     TCG_WARNING,
     choice_path,
     firecracker_paths,
@@ -35,12 +38,6 @@ _PACKAGES = {
     "qemu-system-x86_64": "qemu-system-x86",
     "xz": "xz-utils",
 }
-
-
-class Finding(NamedTuple):
-    verdict: Literal["ok", "warn", "fail"]
-    subject: str
-    message: str
 
 
 def require_root() -> None:
@@ -114,9 +111,18 @@ def _vmm(config: Config) -> Iterator[Finding]:
         yield Finding("ok", "vmm", message)
 
 
+def _host_settings(config: Config) -> Iterator[Finding]:
+    # `auto` may choose again, so having chosen emulation does not rule KVM out.
+    may_use_kvm = KVM.is_char_device() if config.vmm == "auto" else config.vmm != "qemu-tcg"
+    yield from host_settings.advice(kvm=may_use_kvm)
+    if may_use_kvm and config.vmm != "qemu-kvm":
+        yield host_settings.jailer_paths([config.home, *firecracker_paths(config)])
+
+
 def examine(config: Config) -> Iterator[Finding]:
     yield from prerequisites(config)
     yield from _vmm(config)
+    yield from _host_settings(config)
     if kit := Kit.find(config.deps):
         yield Finding("ok", "guest kit", f"Linux {kit.contents.kernel_release} in {kit.folder}")
     else:

@@ -99,6 +99,16 @@ def test_doctor_gives_a_fix_for_a_forward_drop_that_works(environment):
     assert "not a security boundary" in report.stdout
 
 
+@pytest.mark.parametrize(("vmm", "advised"), [("firecracker", True), ("qemu-tcg", False), ("auto", False)])
+def test_doctor_advises_on_the_host_only_where_kvm_may_be_used(environment, vmm, advised):
+    command = [*AENVD, "doctor"]
+    command = _hiding("/dev/kvm", *command) if Path("/dev/kvm").exists() else command
+    report = _run(command, environment | {"AENV_VMM": vmm}).stdout
+    assert "  vmm  " in report
+    for subject in ("max_map_count", "swap", "jailer's paths"):
+        assert (f"  {subject}  " in report) == advised
+
+
 def test_the_run_script_prints_exports_that_work(environment, monkeypatch, tmp_path):
     # Without KVM, `auto` has only emulation left.
     command = [PROJECT / "scripts/run"]
