@@ -62,6 +62,7 @@ def _releases(machine):
 
 def test_the_service_runs_the_main_job_within_its_cgroup(machine):
     assert (_show(machine, "ActiveState"), _show(machine, "UnitFileState")) == ("active", "enabled")
+    assert "vm.max_map_count" in machine.path("/etc/sysctl.d/60-aenvd.conf").read_text()
     box = main_job()
     assert "qemu-system" in machine.output("systemd-cgls", "--unit=aenvd.service", "--full")
     assert "controller cannot be used" not in machine.output("journalctl", "--unit=aenvd")
@@ -117,6 +118,7 @@ def test_an_uninstall_keeps_the_data(machine, box):
     reached = count(box)
     _install(machine, "uninstall")
     assert _show(machine, "LoadState") == "not-found"
+    assert not machine.path("/etc/sysctl.d/60-aenvd.conf").exists()
     assert machine.output("find", "/opt", "/usr/local/bin", "/etc/systemd", "-name", "aenv*") == ""
     (theirs := machine.path("/usr/local/bin/aenv")).write_text("another client")
     _install(machine)
