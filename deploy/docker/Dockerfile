@@ -25,5 +25,6 @@ EXPOSE 8000
 VOLUME /var/lib/aenv
 HEALTHCHECK --interval=5s --start-period=5m \
     CMD curl --fail --silent --noproxy '*' "http://127.0.0.1:${API_ADDR##*:}/health" || exit 1
-ENTRYPOINT ["tini", "--", "entrypoint"]
+# With --pid=host tini is not PID 1, and needs -s to reap orphans.
+ENTRYPOINT ["tini", "-s", "--", "entrypoint"]
 CMD ["serve"]
