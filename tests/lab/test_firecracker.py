@@ -5,11 +5,10 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from tests.lab.lab import PROJECT, run_in_lab
+from tests.lab.lab import PROJECT, has_kvm_and_ublk, run_in_lab
 from tests.support.prepare import IS_X86
 
 _SECONDS = 1600
@@ -30,18 +29,10 @@ _TESTS = [*_CORE, "tests/e2e/needs_kvm.py"]
 _TESTS_IN_LAB = _TESTS if "AENVD_TEST_QEMU_KVM" in os.environ else _CORE
 
 
-def _has_kvm_and_ublk():
-    """/dev/kvm alone proves nothing: some hosts offer one that cannot run a stock kernel."""
-    if not Path("/dev/kvm").exists() or not re.search(r"\b(vmx|svm)\b", Path("/proc/cpuinfo").read_text()):
-        return False
-    subprocess.run(["modprobe", "--quiet", "ublk_drv"], check=False, capture_output=True)
-    return Path("/dev/ublk-control").exists()
-
-
 @pytest.mark.skipif(not IS_X86, reason="this host is not x86-64, which the lab and its Firecracker need")
 @pytest.mark.timeout(_SECONDS + 120)
 def test_core_scenario_on_firecracker_and_ublk(tmp_path):
-    if _has_kvm_and_ublk():
+    if has_kvm_and_ublk():
         subprocess.run([*_PYTEST, *_TESTS], env=os.environ | _VARIABLES, cwd=PROJECT, check=True)
         return
     settings = [f"{name}={value}" for name, value in _VARIABLES.items()]

@@ -27,7 +27,7 @@ def test_every_acknowledged_snapshot_is_whole(tmp_path):
         print(before := console_of(tmp_path))
         assert re.findall(r"acknowledged (\w+)", before) == ["snapshot0", "snapshot1"]
         subprocess.run(command, check=True, timeout=_SECONDS, stdin=subprocess.DEVNULL)
-    after = console_of(tmp_path)
+    print(after := console_of(tmp_path))
     assert "lab status 0" in after
     assert {"snapshot0", "snapshot1"} <= set(re.findall(r"whole (\w+)", after))
     assert re.search(r"running (\w+)", before)[1] in after.partition("lost [")[2]

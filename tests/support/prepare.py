@@ -25,7 +25,7 @@ from aenvd.image.web_assets import fetch_web_assets
 
 CACHE = Path(os.environ.get("AENVD_TEST_CACHE", "/var/cache/aenvd-tests"))
 DEPS = CACHE / "deps"
-LAB_KERNEL = CACHE / "lab-kernel-1"
+LAB_KERNEL = CACHE / "lab-kernel-2"
 SEAWEEDFS = CACHE / "seaweedfs-4.18"
 # Debian with Docker and systemd, as layer.tar.zst.
 SYSTEM_IMAGE = CACHE / "system-image-1"
@@ -54,7 +54,7 @@ _NODE = {
 }
 _SYSTEM_PACKAGES = "docker.io,docker-cli,iptables,busybox-static,libcap2-bin,systemd,systemd-sysv"
 _LAB_MODULES = """virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 kvm_amd ublk_drv fuse tun veth
-    nf_tables nft_ct nft_chain_nat nft_masq nft_reject_inet"""
+    loop nf_tables nft_ct nft_chain_nat nft_masq nft_reject_inet"""
 
 
 @contextmanager

@@ -1,0 +1,81 @@
+"""The lab's one disk: copies of the project, of Python and of the guest kit, and room to work in."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+from aenvd.image.debian import make_filesystem
+from aenvd.sandbox.kit import Kit
+from tests.support.prepare import CACHE, DEPS, FIRECRACKER
+
+PROJECT = Path(__file__).resolve().parents[2]
+# The lab reads these from the host as it runs.
+SHARES = [Path("/usr"), Path("/etc"), CACHE]
+
+_SIZE = 40 << 30
+_PYTHON = [Path(sysconfig.get_path("stdlib")), Path(sys.prefix)]
+_NOT_THE_PROJECT = shutil.ignore_patterns(".git", ".venv", ".*cache", ".hypothesis", "__pycache__")
+
+
+def _link_or_copy(source, target):
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)
+
+
+def _add(source, target):
+    shutil.copytree(source, target, symlinks=True, copy_function=_link_or_copy, dirs_exist_ok=True)
+
+
+def _add_programs(root):
+    """Each goes at its path on the host. They are compiled here, where that is many times faster."""
+    shutil.copytree(PROJECT, root / PROJECT.relative_to("/"), symlinks=True, ignore=_NOT_THE_PROJECT)
+    for folder in _PYTHON:
+        _add(folder, root / folder.relative_to("/"))
+    compiler = [sys.executable, "-m", "compileall", "-qq", "-s", root, "-p", "/", root]
+    subprocess.run(compiler, check=False)  # some packages carry files for other versions of Python
+
+
+def _add_deps(deps):
+    for part in DEPS.iterdir():
+        if part.is_dir() and (not part.name.startswith(("kit-", "tmp")) or part == Kit.find(DEPS).folder):
+            _add(part, deps / part.name)
+        elif part.suffix == ".tar":
+            (deps / part.name).symlink_to(part)
+
+
+def make_disk(folder, script):
+    """tests/lab/init mounts it at /scratch, and reads its files `shares`, `copies` and `job`."""
+    tree = folder / "tree"
+    shutil.rmtree(tree, ignore_errors=True)
+    for name in ("tmp", "cache/deps"):
+        (tree / name).mkdir(parents=True)
+    _add_programs(tree / "root")
+    _add_deps(tree / "cache/deps")
+    for part in CACHE.iterdir():
+        if part.is_dir() and part != DEPS:
+            (tree / "cache" / part.name).symlink_to(part)
+    shutil.copytree(FIRECRACKER, tree / "firecracker")
+    (tree / "shares").write_text("".join(f"{path}\n" for path in SHARES))
+    (tree / "copies").write_text("".join(f"{path}\n" for path in (PROJECT, *_PYTHON)))
+    variables = {
+        "HOME": "/root",
+        "LANG": "C.UTF-8",
+        "PATH": "/usr/sbin:/usr/bin",
+        "PYTHONPATH": shlex.quote(str(PROJECT)),
+        "TMPDIR": "/scratch/tmp",
+        "AENVD_TEST_IN_LAB": "1",
+        "AENVD_TEST_CACHE": "/scratch/cache",
+        "AENVD_TEST_FIRECRACKER": "/scratch/firecracker",
+    }
+    exports = "".join(f"export {name}={value}\n" for name, value in variables.items())
+    (tree / "job").write_text(f"{exports}cd {shlex.quote(str(PROJECT))}\n{script}\n")
+    (disk := folder / "scratch.img").unlink(missing_ok=True)
+    make_filesystem(disk, _SIZE, "-d", tree)
+    shutil.rmtree(tree)
+    return disk
