@@ -2,32 +2,44 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack
 from functools import partial
 
+from aenvd.files import MIB
 from bench.client import Box, Client, milliseconds
 from bench.floor import Floor
+from bench.phases import Profile
 from bench.rows import Row
-from bench.setting import NO_SPARE_SANDBOXES, Bench, base_variant
+from bench.setting import NO_SPARE_SANDBOXES, Bench
 
-_CHANGE_MEMORY = "head -c 16M /dev/urandom > /dev/shm/changed"
+CHANGE_MEMORY = "head -c 16M /dev/urandom > /dev/shm/changed"
+
+
+def _time_full_snapshot(floor: Floor) -> float:
+    floor.renew_memory()
+    # A full snapshot reads every hole of the image. Left to do so, it spends most of its time, and a time
+    # that varies severalfold, on the kernel's filling the page cache with zeros.
+    with (floor.folder / "memory").open("rb") as image:
+        while image.read(MIB):
+            pass
+    os.sync()
+    with floor.waiting() as [waiting]:
+        waiting.start().run("/bin/sh", "-c", CHANGE_MEMORY)
+        taken = milliseconds(waiting.vmm.save_everything, floor.folder / "saved")
+    (floor.folder / "saved").unlink()
+    return taken
 
 
 def pauses(bench: Bench) -> Iterator[Row]:
-    with bench.node(NO_SPARE_SANDBOXES) as client:
-        ours, full = [], []
-        for _ in range(bench.scaled(10)):
-            client.sh(box := client.create(), _CHANGE_MEMORY)
+    with bench.shared_node(NO_SPARE_SANDBOXES) as client, bench.scratch() as folder:
+        floor, profile, ours, full = Floor(client.daemon, bench.base, folder), Profile(client), [], []
+        for _ in range(bench.scaled(15, lab=5)):
+            client.sh(box := client.create(), CHANGE_MEMORY)
             client.settle()
-            ours.append(milliseconds(client.pause, box))
+            ours.append(profile.time(client.pause, box))
             client.kill(box)
-            # Afresh each time, as QEMU's balloon may punch holes in an unprotected image.
-            with bench.scratch() as folder, ExitStack() as undo:
-                floor = Floor(client.daemon, base_variant(client.daemon), folder)
-                vmm, agent = floor.start(*undo.enter_context(floor.namespaces()), undo)
-                agent.run("/bin/sh", "-c", _CHANGE_MEMORY)
-                full.append(milliseconds(vmm.save_everything, folder / "saved"))
-        yield Row("Pause, 16 MiB changed", "ms", ours, full, "at most", 0.1)
+            client.settle()
+            full.append(_time_full_snapshot(floor))
+        yield Row("Pause, 16 MiB changed", "ms", ours, full, "at most", 0.1, profile.lines())
 
 
 def _after_writing(client: Client, mib: int) -> Box:
@@ -36,21 +48,36 @@ def _after_writing(client: Client, mib: int) -> Box:
     return box
 
 
-def after_writes(bench: Bench) -> Iterator[Row]:
-    mib = bench.scaled(1024, 8)
+def _stall_row(client: Client, mib: int, rounds: int) -> Row:
     stalls: dict[int, list[float]] = {mib: [], 0: []}
-    paused: dict[int, list[float]] = {mib: [], 0: []}
-    with bench.node(NO_SPARE_SANDBOXES) as client:
-        for written in [mib, 0] * bench.scaled(7):
-            box = _after_writing(client, written)
+    profiles = {written: Profile(client) for written in stalls}
+    for written in [mib, 0] * rounds:
+        box = _after_writing(client, written)
+        with profiles[written].recording():
             stalls[written].append(client.stall(box, partial(client.snapshot, box, name="written")))
-            client.kill(box)
-            client.call("DELETE", "/templates/written")
-            os.sync()
+        client.kill(box)
+        client.call("DELETE", "/templates/written")
+        os.sync()
+    notes = [f"after {written} MiB, {line}" for written, each in profiles.items() for line in each.lines()]
+    return Row(
+        f"Stall in a snapshot, after {mib} MiB of writes", "ms", *stalls.values(), "at most", 1.3, notes
+    )
+
+
+def stalls(bench: Bench) -> Iterator[Row]:
+    with bench.shared_node(NO_SPARE_SANDBOXES) as client:
+        yield _stall_row(client, bench.scaled(256, 4), bench.scaled(7, lab=3))
+
+
+def after_writes(bench: Bench) -> Iterator[Row]:
+    mib, rounds = bench.scaled(1024, 8), bench.scaled(7, lab=3)
+    paused: dict[int, list[float]] = {mib: [], 0: []}
+    with bench.shared_node(NO_SPARE_SANDBOXES) as client:
+        yield _stall_row(client, mib, rounds)
+        for written in [mib, 0] * rounds:
             paused[written].append(milliseconds(client.pause, box := _after_writing(client, written)))
             client.kill(box)
             os.sync()
-    yield Row(f"Stall in a snapshot, after {mib} MiB of writes", "ms", *stalls.values(), "at most", 1.3)
     yield Row(f"Pause, after {mib} MiB of writes", "ms", *paused.values(), "at most", 1.3)
 
 

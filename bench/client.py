@@ -9,7 +9,11 @@ from collections.abc import Callable, Mapping
 from itertools import pairwise
 from typing import Any, NamedTuple
 
+import psutil
+
 from tests.support.daemon import KEY, PATIENCE, Daemon, eventually
+
+_QUIET_SECONDS = 0.3
 
 
 class Box(NamedTuple):
@@ -51,6 +55,10 @@ class Client:
 
     def create(self, template: str = "base") -> Box:
         made = self.call("POST", "/v2/sandboxes", templateID=template, timeout=86400)
+        return Box(made["sandboxID"], made["envdAccessToken"])
+
+    def cold_start(self, image: str) -> Box:
+        made = self.call("POST", "/sandboxes-cold", image=image, timeout=86400, diskSizeMB=64)
         return Box(made["sandboxID"], made["envdAccessToken"])
 
     def pause(self, box: Box) -> None:
@@ -109,13 +117,27 @@ class Client:
         thread.join()
         return 1000 * max(later - earlier for earlier, later in pairwise(answers[first:]))
 
+    def cpu_seconds(self) -> float:
+        """Of the daemon and its block workers."""
+        pids = [self.daemon.process.pid, *self.daemon.worker_pids()]
+        return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
+
     def settle(self) -> None:
-        """Wait until the pools are full, and so the node has nothing to do."""
+        """Wait until the pools are full, and the node has finished what it does in the background."""
+
+        def is_quiet() -> bool:
+            before = self.cpu_seconds()
+            time.sleep(_QUIET_SECONDS)
+            return self.cpu_seconds() - before < _QUIET_SECONDS / 4
+
         eventually(
             lambda: all(pool["spares"] >= pool["target"] for pool in self.call("GET", "/pools").values()), 600
         )
-        time.sleep(0.3)
+        eventually(is_quiet)
 
     def counter(self, series: str) -> float:
         lines = self.raw("GET", "/metrics").decode().splitlines()
         return sum(float(line.split()[-1]) for line in lines if line.startswith(series))
+
+    def pool_hits(self) -> float:
+        return self.counter('aenvd_pool_takes_total{outcome="hit",pool="sandboxes"}')

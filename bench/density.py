@@ -5,45 +5,32 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import httpx
-import psutil
 from attrs import evolve
 
-from aenvd.files import MIB
 from aenvd.sandbox.records import Records
 from aenvd.snap.catalog import random_id
 from bench.client import Box, Client, milliseconds
+from bench.host_memory import empty_page_cache, free_mib
 from bench.rows import Row
 from bench.setting import Bench
+from bench.sharing import TURN
 from tests.support.daemon import KEY
-
-
-def _free_mib() -> float:
-    return psutil.virtual_memory().free / MIB
 
 
 @contextmanager
 def _restarted_cold(bench: Bench, client: Client) -> Iterator[tuple[Client, float]]:
     """Also yields what was free with no daemon, and nothing in the page cache."""
     client.daemon.stop()
-    if not bench.tiny:  # which runs beside tests
-        os.sync()
-        Path("/proc/sys/vm/drop_caches").write_text("3")
-        time.sleep(1)
-    free = _free_mib()
+    empty_page_cache(bench)
+    free = free_mib()
     yield Client(client.daemon.start()), free
 
 
 def _overcommit(bench: Bench, name: str, count: int, free_before: float, bound: float) -> Row:
-    used = max(free_before - _free_mib(), 1)
+    used = max(free_before - free_mib(), 1)
     return Row(f"Overcommit, {count} {name}", "MiB", [count * bench.guest_mib], [used], "at least", bound)
-
-
-def _cpu_seconds(client: Client) -> float:
-    pids = [client.daemon.process.pid, *client.daemon.worker_pids()]
-    return sum(sum(psutil.Process(pid).cpu_times()[:2]) for pid in pids)
 
 
 def idle(bench: Bench) -> Iterator[Row]:
@@ -54,9 +41,9 @@ def idle(bench: Bench) -> Iterator[Row]:
         client.settle()
         time.sleep(seconds)
         yield _overcommit(bench, "idle", count, free, 20)
-        before = _cpu_seconds(client)
+        before = client.cpu_seconds()
         time.sleep(2 * seconds)
-        used = (_cpu_seconds(client) - before) / (2 * seconds)
+        used = (client.cpu_seconds() - before) / (2 * seconds)
         yield Row(f"The daemon's CPU, {count} idle", "% of a core", [100 * used], [100], "at most", 0.02)
 
 
@@ -84,7 +71,7 @@ def after_turns(bench: Bench) -> Iterator[Row]:
     with bench.node() as warm, _restarted_cold(bench, warm) as (client, free):
         boxes = [client.create() for _ in range(count)]
         for box in boxes * turns:
-            client.run(box, "/bin/bash", "-l", "-c", "date >> turns; ls /usr/bin | wc -l")
+            client.run(box, *TURN)
             client.pause(box)
             client.resume(box)
         client.settle()

@@ -1,17 +1,18 @@
-"""fio on an exported stack, against qemu-storage-daemon's FUSE export of the same chain as qcow2."""
+"""fio on an exported stack, against the same content as a qcow2 chain and as a loop device on a flat file."""
 
 import json
+import os
 import random
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import trio
 
 from aenvd.config import load_config
-from aenvd.files import MIB
-from aenvd.sandbox.host import uses_ublk
+from aenvd.files import MIB, opened
 from aenvd.sandbox.kit import Kit
 from aenvd.snap import ublk
 from aenvd.snap.layer import writing_layer
@@ -25,10 +26,22 @@ from tests.support.daemon import eventually
 from tests.support.prepare import DEPS
 
 _DEPTH, _CLUSTER = 8, 64 << 10
+
+
+class Job(NamedTuple):
+    pattern: str
+    block: str
+    depth: int
+    unit: str
+
+
+# The reads come first, because the writes would hide the layers.
 _JOBS = {
-    "4 KiB random read": ("randread", "4k", "IOPS"),
-    "sequential read": ("read", "1m", "MiB/s"),
-    "4 KiB random write": ("randwrite", "4k", "IOPS"),
+    "4 KiB random read, depth 1": Job("randread", "4k", 1, "IOPS"),
+    "4 KiB random read, depth 32": Job("randread", "4k", 32, "IOPS"),
+    "sequential read": Job("read", "1m", 1, "MiB/s"),
+    "4 KiB random write, depth 1": Job("randwrite", "4k", 1, "IOPS"),
+    "4 KiB random write, depth 32": Job("randwrite", "4k", 32, "IOPS"),
 }
 
 
@@ -64,30 +77,48 @@ def _qemu_export(folder: Path, size: int) -> Iterator[Path]:
             process.terminate()
 
 
-def _fio(path: Path, job: tuple[str, str, str], milliseconds: int) -> float:
-    pattern, block, unit = job
-    options = f"--name=job --rw={pattern} --bs={block} --direct=1 --time_based --runtime={milliseconds}ms"
-    output = subprocess.check_output(["fio", *options.split(), f"--filename={path}", "--output-format=json"])
-    result = json.loads(output)["jobs"][0]["write" if "write" in pattern else "read"]
-    return float(result["iops"] if unit == "IOPS" else result["bw_bytes"] / MIB)
+@contextmanager
+def _loop_device(folder: Path) -> Iterator[Path]:
+    """It goes through the page cache of its file, as the other two do."""
+    subprocess.run(["qemu-img", "convert", "-Oraw", folder / f"{_DEPTH}.qcow2", folder / "flat"], check=True)
+    device = subprocess.check_output(["losetup", "--find", "--show", folder / "flat"], text=True).strip()
+    with opened(Path(device)):
+        # This takes effect at the last close, so the device goes even if the benchmark is killed.
+        subprocess.run(["losetup", "--detach", device], check=True)
+        yield Path(device)
 
 
-def _compare(bench: Bench, kind: str, ours: Path, theirs: Path) -> list[Row]:
-    subprocess.run(["cmp", ours, theirs], check=True)  # which also brings both into the page cache
-    rows = []
+def _fio(paths: Sequence[Path], job: Job, rounds: int, milliseconds: int) -> list[list[float]]:
+    """Each path's results. The paths take turns, in one run of fio, which is slow to start in the lab."""
+    command = ["fio", "--output-format=json", "--thread", "--ioengine=libaio", "--direct=1", "--time_based"]
+    command += [f"--rw={job.pattern}", f"--bs={job.block}", f"--iodepth={job.depth}"]
+    command += [f"--runtime={milliseconds}ms"]
+    for path in [*paths] * rounds:
+        command += ["--name=turn", "--stonewall", f"--filename={path}"]
+    turns = json.loads(subprocess.check_output(command))["jobs"]
+    results = [turn["write" if "write" in job.pattern else "read"] for turn in turns]
+    figures = [each["iops"] if job.unit == "IOPS" else each["bw_bytes"] / MIB for each in results]
+    return [figures[first :: len(paths)] for first in range(len(paths))]
+
+
+def _compare(bench: Bench, kind: str, ours: Path, qcow2: Path, loop: Path) -> list[Row]:
+    for theirs in (qcow2, loop):
+        subprocess.run(["cmp", ours, theirs], check=True)  # which also brings all into the page cache
+    os.sync()
+    rows, qcow2_bound = [], 2 if kind == "ublk" else 1.5
+    rounds, milliseconds = bench.scaled(5, lab=3), bench.scaled(2000, 30, lab=1000)
     for name, job in _JOBS.items():
-        pairs = [
-            [_fio(path, job, bench.scaled(2000, 50)) for path in (ours, theirs)]
-            for _ in range(bench.scaled(5))
-        ]
-        rows.append(Row(f"Disk ({kind}), {name}", job[2], *zip(*pairs, strict=True), "at least", 1.5))
+        mine, of_qcow2, of_loop = _fio([ours, qcow2, loop], job, rounds, milliseconds)
+        title = f"Disk ({kind}), {name}, against"
+        rows.append(Row(f"{title} qcow2", job.unit, mine, of_qcow2, "at least", qcow2_bound))
+        rows.append(Row(f"{title} a loop device", job.unit, mine, of_loop, "at least", 0.6))
     return rows
 
 
-async def _export_and_compare(bench: Bench, folder: Path, theirs: Path) -> list[Row]:
+async def _export_and_compare(bench: Bench, folder: Path, *theirs: Path) -> list[Row]:
     config, kit = load_config({"AENV_HOME_PATH": str(folder)}), Kit.find(DEPS)
     layers = [Location(Blob(str(depth), 0), folder / f"{depth}.layer") for depth in range(_DEPTH)]
-    device = ublk.add_device(0) if uses_ublk(config) else None
+    device = ublk.add_device(0) if bench.block_device == "ublk" else None
     try:
         async with background() as tasks, Workers(tasks, folder, kit.block_library, config).lease() as worker:
             node = await worker.call(
@@ -96,7 +127,7 @@ async def _export_and_compare(bench: Bench, folder: Path, theirs: Path) -> list[
             kind, ours = (
                 ("FUSE", worker.folder / str(node)) if device is None else ("ublk", ublk.block_path(device))
             )
-            rows = await in_thread(_compare, bench, kind, ours, theirs)
+            rows = await in_thread(_compare, bench, kind, ours, *theirs)
             await worker.call("close", key="")
     finally:
         if device is not None:
@@ -106,6 +137,6 @@ async def _export_and_compare(bench: Bench, folder: Path, theirs: Path) -> list[
 
 def disks(bench: Bench) -> Iterator[Row]:
     with bench.scratch() as folder:
-        _make_chains(folder, size := bench.scaled(512, 8) * MIB)
-        with _qemu_export(folder, size) as theirs:
-            yield from trio.run(_export_and_compare, bench, folder, theirs)
+        _make_chains(folder, size := bench.scaled(512, 8, lab=64) * MIB)
+        with _loop_device(folder) as loop, _qemu_export(folder, size) as qcow2:
+            yield from trio.run(_export_and_compare, bench, folder, qcow2, loop)

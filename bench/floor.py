@@ -1,32 +1,39 @@
 """The floor: the least script that drives a VMM from a snapshot to its agent's first reply.
 
-Its namespaces and its files, all plain ones, are made before the clock starts. It confines nothing.
+Before the clock starts, its namespace and its files, all plain ones, are made, and its VMM is started and
+waiting, as the daemon's pooled one is. It confines nothing.
 """
 
+import fcntl
 import json
 import os
 import shutil
 import socket
 import stat
+import struct
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from attrs import frozen
 
 from aenvd.files import MIB, opened
 from aenvd.sandbox.restore import shape_of
 from aenvd.snap.blobs import blob_key
 from aenvd.snap.layer import local_files, unpack_layers
-from aenvd.snap.manifest import Blob, Snapshot
+from aenvd.snap.manifest import Blob, Layers, Snapshot
 from aenvd.vm.addresses import AGENT_PORT, LINK_NIC, PUBLIC_NIC, mac_for
 from aenvd.vm.namespaces import inside
 from aenvd.vm.qemu import PROGRAM, Qemu
 from aenvd.vm.wire import Field, Fields, FrameDecoder, Reply, Request, encode_fields, encode_frame
-from tests.support.daemon import PATIENCE, Daemon
+from tests.support.daemon import PATIENCE, Daemon, eventually
 
 _EPOCH = 1
+_GET_FLAGS, _RUNNING = 0x8913, 0x40  # SIOCGIFFLAGS, IFF_RUNNING
 
 
 def _new_namespace() -> int:
@@ -41,14 +48,35 @@ def _new_namespace() -> int:
         )
     ]
     with inside(None):
+        with suppress(FileNotFoundError):  # as in the daemon's slots, so that the guest gets no stray packets
+            Path("/proc/sys/net/ipv6/conf/default/disable_ipv6").write_text("1")
         subprocess.run(["ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
         return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
 
 
+def _link_is_up(connection: socket.socket) -> bool:
+    reply = fcntl.ioctl(connection, _GET_FLAGS, LINK_NIC.tap.encode().ljust(40, b"\0"))
+    return bool(struct.unpack_from("16xH", reply)[0] & _RUNNING)
+
+
+def _packets_resent(connection: socket.socket) -> int:
+    """The field tcpi_total_retrans."""
+    return int(struct.unpack("100xI", connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104))[0])
+
+
 class Agent:
-    def __init__(self) -> None:
-        self.socket = socket.create_connection((LINK_NIC.guest, AGENT_PORT), timeout=PATIENCE)
-        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    def __init__(self, connection: socket.socket) -> None:
+        """Takes a socket in the guest's namespace that is not yet connected."""
+        self.socket = connection
+        # For a moment after a VMM opens its tap the kernel drops packets, and TCP would then wait a second.
+        while not _link_is_up(connection):
+            time.sleep(0.0002)
+        connection.connect((LINK_NIC.guest, AGENT_PORT))
+        if _packets_resent(connection):
+            print(
+                "The floor had to resend its first packet. If that was lost, its time is too long.",
+                file=sys.stderr,
+            )
         self._decoder = FrameDecoder()
         self.ask(Request.HELLO, time.time_ns(), os.urandom(32), [])
 
@@ -73,7 +101,7 @@ class Agent:
 class _QemuRun:
     def __init__(self, floor: "Floor", undo: ExitStack) -> None:
         self._control, theirs = (undo.enter_context(end) for end in socket.socketpair())
-        state = undo.enter_context(opened(floor.folder / "state"))
+        self._state = undo.enter_context(opened(floor.folder / "state"))
         command = [
             *floor.command,
             "-chardev",
@@ -81,10 +109,20 @@ class _QemuRun:
             "-mon",
             "qmp,mode=control",
         ]
-        floor.spawn([*command, "-incoming", f"fd:{state}"], undo, theirs.fileno(), state)
+        # The daemon's pooled QEMU also waits before it builds its machine.
+        floor.spawn([*command, "-preconfig", "-incoming", "defer"], undo, theirs.fileno(), self._state)
         theirs.close()
         self._replies = undo.enter_context(self._control.makefile())
         self._execute("qmp_capabilities")
+
+    def restore(self) -> None:
+        self._execute("x-exit-preconfig")
+        self._execute("migrate-incoming", uri=f"fd:{self._state}")
+        # A packet that comes before the guest runs is lost.
+        while (status := self._execute("query-status")["status"]) == "inmigrate":
+            time.sleep(0.0005)
+        if status != "running":
+            raise RuntimeError(f"QEMU's guest is {status} after its restore")
 
     def _execute(self, command: str, *fds: int, **arguments: object) -> Any:
         socket.send_fds(
@@ -110,10 +148,11 @@ class _QemuRun:
 class _FirecrackerRun:
     def __init__(self, floor: "Floor", undo: ExitStack) -> None:
         name = f"{os.urandom(4).hex()}.sock"
-        floor.spawn([*floor.command, "--api-sock", f"/{name}"], undo)
+        floor.spawn([*floor.command, "--api-sock", f"/{name}", "--level", "Warning"], undo)
         self._control = undo.enter_context(socket.socket(socket.AF_UNIX))
-        while self._control.connect_ex(str(floor.folder / name)):
-            time.sleep(0.0002)
+        eventually(lambda: self._control.connect_ex(str(floor.folder / name)) == 0)
+
+    def restore(self) -> None:
         memory = {"backend_type": "File", "backend_path": "/memory"}
         self._request("PUT /snapshot/load", snapshot_path="/state", mem_backend=memory, resume_vm=True)
 
@@ -128,20 +167,40 @@ class _FirecrackerRun:
         self._request("PUT /snapshot/create", snapshot_path="/saved-state", mem_file_path=f"/{target.name}")
 
 
+@frozen
+class WaitingVmm:
+    vmm: _QemuRun | _FirecrackerRun
+    _connection: socket.socket
+
+    def start(self) -> Agent:
+        """All that is timed."""
+        self.vmm.restore()
+        return Agent(self._connection)
+
+
 class Floor:
     def __init__(self, daemon: Daemon, snapshot: Snapshot, folder: Path) -> None:
         self.folder, self._daemon = folder, daemon
         assert snapshot.memory
         vmm, version = snapshot.memory.compatibility.vmm.split()
-        stacks = {"drive0": snapshot.disks[0].layers, "drive1": (snapshot.memory.modules,)}
-        for name, layers in {**stacks, "memory": snapshot.memory.layers}.items():
-            with local_files(map(self._path, layers)) as files:
-                unpack_layers(files, folder / name)
+        self._memory_layers = snapshot.memory.layers
+        self._unpack(snapshot.disks[0].layers, "drive0")
+        self._unpack((snapshot.memory.modules,), "drive1")
+        self.renew_memory()
         shutil.copy(self._path(snapshot.memory.device_state), folder / "state")
         assert (folder / "memory").stat().st_size == (snapshot.memory_mib or 0) * MIB
         self._run = _FirecrackerRun if vmm == "firecracker" else _QemuRun
         self.command = self._firecracker() if vmm == "firecracker" else self._qemu(vmm, version, snapshot)
         os.sync()
+
+    def _unpack(self, layers: Layers, name: str) -> None:
+        with local_files(map(self._path, layers)) as files:
+            unpack_layers(files, self.folder / name)
+
+    def renew_memory(self) -> None:
+        """Needed after a guest has run for seconds, as QEMU's balloon punches holes in the image."""
+        (self.folder / "memory").unlink(missing_ok=True)
+        self._unpack(self._memory_layers, "memory")
 
     def _path(self, blob: Blob) -> Path:
         return (
@@ -174,17 +233,17 @@ class Floor:
         undo.enter_context(process)
         undo.callback(process.kill)
 
-    @contextmanager
-    def namespaces(self, count: int = 1) -> Iterator[list[int]]:
-        with ExitStack() as undo:
-            made = [_new_namespace() for _ in range(count)]
-            for namespace in made:
-                undo.callback(os.close, namespace)
-            time.sleep(0.2)  # for the kernel to finish with the last ones
-            yield made
-
-    def start(self, namespace: int, undo: ExitStack) -> tuple[_QemuRun | _FirecrackerRun, Agent]:
+    def _launch(self, undo: ExitStack) -> WaitingVmm:
+        undo.callback(os.close, namespace := _new_namespace())
         with inside(namespace):
-            run, agent = self._run(self, undo), Agent()
-        undo.enter_context(agent.socket)
-        return run, agent
+            vmm, connection = self._run(self, undo), undo.enter_context(socket.socket())
+        connection.settimeout(PATIENCE)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return WaitingVmm(vmm, connection)
+
+    @contextmanager
+    def waiting(self, count: int = 1) -> Iterator[list[WaitingVmm]]:
+        with ExitStack() as undo:
+            launched = [self._launch(undo) for _ in range(count)]
+            time.sleep(0.3)  # for the kernel to finish with the namespaces
+            yield launched

@@ -1,7 +1,7 @@
 """A measurement beside its baseline and its target, and the table of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import median
 from typing import Literal
 
@@ -24,6 +24,7 @@ class Row:
     baseline: Samples
     rule: Rule
     bound: float
+    notes: Sequence[str] = ()  # what explains the figure, such as a profile
 
     @property
     def ratio(self) -> float:
@@ -60,27 +61,30 @@ class Row:
         }
 
     def cells(self) -> list[str]:
-        figures = [_figure(each(side)) for side in (self.ours, self.baseline) for each in (median, p99)]
+        figures = [figure(each(side)) for side in (self.ours, self.baseline) for each in (median, p99)]
         verdict = "yes" if self.met else "NO"
         return [
             self.name,
             self.unit,
             *figures,
-            _figure(self.ratio),
+            figure(self.ratio),
             self.target,
             verdict,
             str(len(self.ours)),
         ]
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def table(rows: Sequence[Row]) -> str:
-    """In Markdown."""
-    head = ["Measure", "Unit", "Ours", "p99", "Baseline", "p99", "Ratio", "Target", "Met", "n"]
-    lines = [head, *(row.cells() for row in rows)]
+def markdown(head: Sequence[str], body: Iterable[Sequence[str]]) -> str:
+    lines = [head, *body]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def table(rows: Sequence[Row]) -> str:
+    head = ["Measure", "Unit", "Ours", "p99", "Baseline", "p99", "Ratio", "Target", "Met", "n"]
+    return markdown(head, (row.cells() for row in rows))

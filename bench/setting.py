@@ -2,18 +2,20 @@
 
 import os
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from statistics import median
 
-from attrs import define, evolve
+from attrs import Factory, define, evolve, field
 
 from aenvd import formats, linux
-from aenvd.config import load_config
+from aenvd.config import Config, load_config
 from aenvd.image.kit import set_up
+from aenvd.sandbox.host import uses_ublk
 from aenvd.sandbox.records import Records
 from aenvd.sandbox.vmm_choice import firecracker_paths
 from aenvd.snap.catalog import DERIVED, Derived
@@ -63,11 +65,18 @@ class Bench:
     tiny: bool
     settings: dict[str, object]
     guest_mib: int
-    vmm: str = ""
-    _first_home: Path | None = None
+    # These three are known after `warm_up`.
+    vmm: str = field(init=False)
+    block_device: str = field(init=False)
+    base: Snapshot = field(init=False)  # what a sandbox of the template `base` starts from
+    _shared: tuple[Mapping[str, object], Daemon] | None = None
+    _shared_undo: ExitStack = Factory(ExitStack)
 
-    def scaled(self, full: int, tiny: int = 1) -> int:
-        return tiny if self.tiny else full
+    def scaled(self, full: int, tiny: int = 1, *, lab: int | None = None) -> int:
+        """`lab` is for the emulated lab, which is too slow for `full`."""
+        if self.tiny:
+            return tiny
+        return lab if prepare.IN_LAB and lab is not None else full
 
     def folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.top))
@@ -79,60 +88,119 @@ class Bench:
         finally:
             shutil.rmtree(folder)
 
-    def _daemon(self, home: Path, settings: Mapping[str, object]) -> Daemon:
-        return Daemon(home, {**self.settings, "machine.mem_size_mib": self.guest_mib, **settings})
-
-    def warm_up(self) -> None:
-        """Chooses the VMM and boots `base`, once for every node."""
-        daemon = self._daemon(self.folder(), {}).start()
-        self.vmm = Client(daemon).call("GET", "/nodes")[0]["vmm"]
-        self.settings["vmm"], self._first_home = self.vmm.split()[0], daemon.home
-        daemon.stop()
+    @property
+    def _first_repository(self) -> Path:
+        return self.top / "repository"
 
     @contextmanager
-    def node(self, settings: Mapping[str, object] | None = None) -> Iterator[Client]:
-        assert self._first_home
+    def _daemon(self, settings: Mapping[str, object]) -> Iterator[Daemon]:
         with self.scratch() as home:
-            daemon, unshared = (
-                self._daemon(home, settings or {}),
-                shutil.ignore_patterns("pins", "sweeps", ".*"),
-            )
-            shutil.copytree(
-                self._first_home / daemon.repository.name,
-                daemon.repository,
-                copy_function=os.link,
-                ignore=unshared,
-            )
+            daemon = Daemon(home, {**self.settings, "machine.mem_size_mib": self.guest_mib, **settings})
+            if self._first_repository.exists():
+                _link_repository(self._first_repository, daemon.repository)
             try:
-                yield Client(daemon.start())
-                for record in Client(daemon).call("GET", "/sandboxes"):
-                    daemon.api.delete(f"/sandboxes/{record['sandboxID']}")
+                yield daemon.start()
+                _kill_running(daemon)
+            except Exception:
+                print(daemon.log_path.read_text()[-3000:], file=sys.stderr)
+                raise
             finally:
                 if daemon.running:
                     daemon.stop()
 
+    def warm_up(self) -> None:
+        """Chooses the VMM and boots `base`, once for every node. The daemon stays, as the shared node."""
+        with self.shared_node({}) as client:
+            [about] = client.call("GET", "/nodes")
+            self.vmm, self.base = about["vmm"], _base_variant(client.daemon)
+            self.block_device = "ublk" if uses_ublk(load_config(client.daemon.environment)) else "fuse"
+            self.settings["vmm"] = self.vmm.split()[0]
+            _link_repository(client.daemon.repository, self._first_repository)
 
-@contextmanager
-def open_bench(*, tiny: bool) -> Iterator[Bench]:
-    vmm = os.environ.get("AENV_VMM", "auto")
+    @contextmanager
+    def node(self, settings: Mapping[str, object] | None = None) -> Iterator[Client]:
+        """A new daemon, for the length of the block."""
+        self.stop_shared_node()
+        with self._daemon(settings or {}) as daemon:
+            yield Client(daemon)
+
+    @contextmanager
+    def shared_node(self, settings: Mapping[str, object]) -> Iterator[Client]:
+        """A daemon that stays, with no sandboxes, for the next block that asks for the same settings."""
+        if not self._shared or self._shared[0] != settings:
+            self.stop_shared_node()
+            self._shared = settings, self._shared_undo.enter_context(self._daemon(settings))
+        daemon = self._shared[1]
+        try:
+            yield Client(daemon)
+        except Exception:
+            self._shared = None
+            with self._shared_undo:  # which sees the failure, and so prints the daemon's log
+                raise
+        daemon.remove_everything()
+        daemon.api.delete("/pools")
+
+    def stop_shared_node(self) -> None:
+        self._shared = None
+        self._shared_undo.close()
+
+
+def _link_repository(source: Path, target: Path) -> None:
+    unshared = shutil.ignore_patterns("pins", "sweeps", ".*")
+    shutil.copytree(source, target, copy_function=os.link, ignore=unshared)
+
+
+def _kill_running(daemon: Daemon) -> None:
+    """A daemon that stops would pause each of them."""
+    for record in Client(daemon).call("GET", "/sandboxes"):
+        daemon.api.delete(f"/sandboxes/{record['sandboxID']}")
+
+
+def _set_up(vmm: str) -> Path:
+    """Builds the guest kit, and returns where Firecracker is if this host has it."""
     config = load_config(
         {"AENV_DEPS_PATH": str(prepare.DEPS), "AENV_HOME_PATH": str(prepare.CACHE), "AENV_VMM": vmm}
     )
     chosen = "AENVD_TEST_FIRECRACKER" in os.environ
-    set_up(evolve(config, vmm="qemu-tcg") if chosen else config)
-    firecracker = prepare.FIRECRACKER / "firecracker" if chosen else firecracker_paths(config)[0]
+    if not prepare.IN_LAB:  # which is given its kit
+        set_up(evolve(config, vmm="qemu-tcg") if chosen else config)
+    return prepare.FIRECRACKER / "firecracker" if chosen else firecracker_paths(config)[0]
+
+
+def _default_settings() -> dict[str, object]:
+    """The tests cut these down in the lab. A benchmark must measure what users get."""
+    usual = Config()
+    return {
+        "snapshot.check_layers": usual.snapshot.check_layers,
+        "pool.low_watermark": usual.pool.low_watermark,
+        "pool.high_watermark": usual.pool.high_watermark,
+        "pool.sandboxes.high_watermark": usual.pool.sandboxes.high_watermark,
+        # One round in the lab can outlast the usual time for which a pool remembers its demand.
+        "pool.idle_secs": usual.pool.idle_secs * (10 if prepare.IN_LAB else 1),
+    }
+
+
+@contextmanager
+def open_bench(
+    *, tiny: bool, vmm: str, block_device: str = "auto", guest_mib: int | None = None
+) -> Iterator[Bench]:
+    firecracker = _set_up(vmm)
     prepare.isolate()
     linux.unshare(linux.CLONE_NEWNS)
     linux.mount("", Path("/"), flags=linux.MS_REC | linux.MS_SLAVE)
-    settings = {"vmm": vmm, "block.device": "auto", "firecracker.binary_path": str(firecracker)}
+    settings = {"vmm": vmm, "block.device": block_device, "firecracker.binary_path": str(firecracker)}
+    guest_mib = guest_mib or (256 if tiny or prepare.IN_LAB else 1024)
     # On the disk that the daemon would use: /tmp may be in memory.
     with tempfile.TemporaryDirectory(prefix="bench-", dir=prepare.CACHE) as top:
-        bench = Bench(Path(top), tiny, dict(settings), 256 if tiny else 1024)
-        bench.warm_up()
-        yield bench
+        bench = Bench(Path(top), tiny, _default_settings() | settings, guest_mib)
+        try:
+            bench.warm_up()
+            yield bench
+        finally:
+            bench.stop_shared_node()
 
 
-def base_variant(daemon: Daemon) -> Snapshot:
+def _base_variant(daemon: Daemon) -> Snapshot:
     [path] = (path for path in (daemon.repository / DERIVED).rglob("[!.]*") if path.is_file())
     return formats.decode(Derived, path.read_bytes(), path.name).snapshot
 

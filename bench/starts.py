@@ -2,77 +2,95 @@
 
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from threading import Barrier
 
-from bench.client import Client, milliseconds
-from bench.floor import Floor
+from bench.client import Box, Client, milliseconds
+from bench.floor import Floor, WaitingVmm
+from bench.phases import Profile
 from bench.rows import Row
-from bench.setting import NO_SPARE_SANDBOXES, Bench, base_variant, paused_snapshot
-
-_HITS = 'aenvd_pool_takes_total{outcome="hit",pool="sandboxes"}'
+from bench.setting import NO_SPARE_SANDBOXES, Bench, paused_snapshot
 
 
-def time_floor(floor: Floor, count: int = 1) -> float:
-    with floor.namespaces(count) as namespaces, ExitStack() as undo, ThreadPoolExecutor(count) as threads:
-        stacks = [undo.enter_context(ExitStack()) for _ in namespaces]
-        return milliseconds(lambda: list(threads.map(floor.start, namespaces, stacks)))
+def _time_floor(floor: Floor) -> float:
+    with floor.waiting() as [waiting]:
+        return milliseconds(waiting.start)
 
 
-def _time_creates(client: Client, floor: Floor, rounds: int) -> tuple[list[float], list[float]]:
+def _time_floors(floor: Floor, count: int) -> float:
+    with floor.waiting(count) as launched, ThreadPoolExecutor(count) as threads:
+        # Each thread waits for the others, so all of them exist before the clock starts.
+        list(threads.map(Barrier.wait, [Barrier(count)] * count))
+        return milliseconds(lambda: list(threads.map(WaitingVmm.start, launched)))
+
+
+def _create_row(client: Client, floor: Floor, rounds: int, *, pooled: bool) -> Row:
     for _ in range(2):  # which shows the pools the demand
         client.kill(client.create())
-    ours, floors, made = [], [], []
-    hits = client.counter(_HITS)
+    profile, ours, floors, made = Profile(client), [], [], []
+    hits, expected = client.pool_hits(), rounds if pooled else 0
     for _ in range(rounds):
         client.settle()
-        floors.append(time_floor(floor))
+        floors.append(_time_floor(floor))
         client.settle()
-        ours.append(milliseconds(lambda: made.append(client.create())))
+        ours.append(profile.time(lambda: made.append(client.create())))
         client.kill(made.pop())
-    expected = 0 if NO_SPARE_SANDBOXES.items() <= client.daemon.settings.items() else rounds
-    if (hits := client.counter(_HITS) - hits) != expected:
+    if (hits := client.pool_hits() - hits) != expected:
         raise RuntimeError(f"{hits:g} of {rounds} creates were pool hits, not {expected}")
-    return ours, floors
+    name, bound = ("Create, pool hit", 0.15) if pooled else ("Create, pool miss", 1.15)
+    return Row(name, "ms", ours, floors, "at most", bound, profile.lines())
 
 
 def creates(bench: Bench) -> Iterator[Row]:
-    for name, settings, bound in (("pool hit", {}, 0.15), ("pool miss", NO_SPARE_SANDBOXES, 1.15)):
-        with bench.node(settings) as client:
-            floor = Floor(client.daemon, base_variant(client.daemon), bench.folder())
-            yield Row(
-                f"Create, {name}", "ms", *_time_creates(client, floor, bench.scaled(20)), "at most", bound
-            )
+    rounds = bench.scaled(20, lab=7)
+    with bench.scratch() as folder:
+        with bench.shared_node({}) as client:
+            _time_floor(floor := Floor(client.daemon, bench.base, folder))  # to warm its files
+            yield _create_row(client, floor, rounds, pooled=True)
+        with bench.shared_node(NO_SPARE_SANDBOXES) as client:
+            yield _create_row(client, floor, rounds, pooled=False)
+
+
+def _resume_row(client: Client, floor: Floor, box: Box, rounds: int) -> Row:
+    profile, ours, floors = Profile(client), [], []
+    for _ in range(rounds):
+        client.settle()
+        floors.append(_time_floor(floor))
+        client.settle()
+        ours.append(profile.time(client.resume, box))
+        client.pause(box)
+    return Row("Resume", "ms", ours, floors, "at most", 1.15, profile.lines())
+
+
+def _fork_row(client: Client, floor: Floor, box: Box, count: int, rounds: int) -> Row:
+    client.kill(*client.fork(box, count))  # which shows the pools the demand
+    profile, ours, floors, children = Profile(client), [], [], []
+    for _ in range(rounds):
+        client.settle()
+        floors.append(_time_floors(floor, count))
+        client.settle()
+        ours.append(profile.time(lambda: children.append(client.fork(box, count))))
+        client.kill(*children.pop())
+    return Row(f"Fork to {count}, until all answer", "ms", ours, floors, "at most", 1.2, profile.lines())
 
 
 def resumes(bench: Bench) -> Iterator[Row]:
-    with bench.node(NO_SPARE_SANDBOXES) as client:
+    with bench.shared_node(NO_SPARE_SANDBOXES) as client, bench.scratch() as folder:
         client.sh(box := client.create(), "date > note")
         client.pause(box)
-        floor = Floor(client.daemon, paused_snapshot(client.daemon, box), bench.folder())
-        ours, floors = [], []
-        for _ in range(bench.scaled(20)):
-            client.settle()
-            floors.append(time_floor(floor))
-            ours.append(milliseconds(client.resume, box))
-            client.pause(box)
-        yield Row("Resume", "ms", ours, floors, "at most", 1.15)
-
-        count, ours, floors, children = bench.scaled(16, 2), [], [], []
+        floor = Floor(client.daemon, paused_snapshot(client.daemon, box), folder)
+        _time_floor(floor)  # to warm its files
+        yield _resume_row(client, floor, box, bench.scaled(20, lab=7))
         client.resume(box)
-        client.kill(*client.fork(box, count))
-        for _ in range(bench.scaled(5)):
-            client.settle()
-            floors.append(time_floor(floor, count))
-            client.settle()
-            ours.append(milliseconds(lambda: children.append(client.fork(box, count))))
-            client.kill(*children.pop())
-        yield Row(f"Fork to {count}, until all answer", "ms", ours, floors, "at most", 1.2)
+        yield _fork_row(client, floor, box, bench.scaled(16, 2, lab=8), bench.scaled(5, lab=3))
 
 
 def commands(bench: Bench) -> Iterator[Row]:
-    with bench.node(NO_SPARE_SANDBOXES) as client, ExitStack() as undo:
-        floor, box = Floor(client.daemon, base_variant(client.daemon), bench.folder()), client.create()
-        _, agent = floor.start(*undo.enter_context(floor.namespaces()), undo)
+    with (
+        bench.shared_node(NO_SPARE_SANDBOXES) as client,
+        bench.scratch() as folder,
+        Floor(client.daemon, bench.base, folder).waiting() as [waiting],
+    ):
+        agent, box = waiting.start(), client.create()
         client.settle()
         warm_up = bench.scaled(30)
         pairs = [

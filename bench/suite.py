@@ -1,72 +1,143 @@
 """Measures each operation beside its baseline. docs/performance.md has the method."""
 
 import argparse
+import importlib
 import json
 import os
-import platform
-import re
 import sys
-from pathlib import Path
+import time
+import traceback
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import TextIO
 
-from aenvd import linux
-from bench import branches, captures, cluster, command_line, density, disks, proxies, starts
-from bench.rows import table
-from bench.setting import open_bench
+from bench import quick
+from bench.report import heading
+from bench.rows import Row, table
+from bench.setting import Bench, open_bench
+from tests.support.prepare import IN_LAB
 
-MEASURES = {
-    each.__name__: each
-    for each in (
-        starts.creates,
-        starts.resumes,
-        captures.pauses,
-        captures.after_writes,
-        captures.chains,
-        branches.checkpoints,
-        branches.rollouts,
-        starts.commands,
-        command_line.aenv_help,
-        disks.disks,
-        proxies.proxies,
-        density.idle,
-        density.after_work,
-        density.after_turns,
-        density.many_paused,
-        cluster.scheduler,
-        cluster.two_nodes,
-    )
+# Each is a function in the module beside it, which is imported only when needed: some need the tests'
+# packages, and the lab is slow to import them. Those that share a daemon are next to each other.
+_LAB_MEASURES = {
+    "creates": "starts",
+    "resumes": "starts",
+    "pauses": "captures",
+    "stalls": "captures",
+    "disks": "disks",
+    "waiting_reads": "waiting_reads",
+    "shared_memory": "sharing",
+    "shared_image": "sharing",
+}
+_MEASURES = _LAB_MEASURES | {
+    "after_writes": "captures",
+    "commands": "starts",
+    "chains": "captures",
+    "checkpoints": "branches",
+    "rollouts": "branches",
+    "aenv_help": "command_line",
+    "proxies": "proxies",
+    "idle": "density",
+    "after_work": "density",
+    "after_turns": "density",
+    "many_paused": "density",
+    "scheduler": "cluster",
+    "two_nodes": "cluster",
 }
 
 
-def _hardware() -> str:
-    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    cpus, memory = len(os.sched_getaffinity(0)), linux.memory_total() / (1 << 30)
-    return (
-        f"{cpus} x {model[1] if model else platform.machine()}, {memory:.0f} GiB, Linux {platform.release()}"
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        "bench/run",
+        description=__doc__,
+        epilog="AENV_VMM chooses the VMM, except with --lab.",
+        allow_abbrev=False,
     )
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser("bench/run", description=__doc__, epilog="AENV_VMM chooses the VMM.")
+    mode = parser.add_mutually_exclusive_group()
+    mode.add_argument(
+        "--lab",
+        action="store_true",
+        help="the targets for Firecracker with ublk: on this host if it can, or else in the emulated lab",
+    )
+    mode.add_argument(
+        "--quick", action="store_true", help="absolute times and memory, in under 3 minutes, for a report"
+    )
     parser.add_argument(
         "--json", metavar="FILE", type=argparse.FileType("w"), help="also write the rows here"
     )
+    parser.add_argument("--only", nargs="+", choices=_MEASURES, metavar="NAME", help=", ".join(_MEASURES))
     parser.add_argument(
-        "--only", nargs="+", choices=MEASURES, default=MEASURES, metavar="NAME", help=", ".join(MEASURES)
+        "--guest-mib", type=int, metavar="MIB", help="the guests' memory: 1024, or 256 in the emulated lab"
     )
     parser.add_argument("--tiny", action="store_true", help="check that it works; the figures mean nothing")
-    arguments, rows = parser.parse_args(), []
+    arguments = parser.parse_args()
+    if arguments.quick and arguments.only:
+        parser.error("--quick has no parts for --only to choose")
     if os.geteuid():
         parser.exit(1, "bench/run: this needs root; run it with sudo\n")
-    with open_bench(tiny=arguments.tiny) as bench:
-        for name in arguments.only:
-            for row in MEASURES[name](bench):
-                print(" ".join(row.cells()), file=sys.stderr, flush=True)
+    return arguments
+
+
+def _progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _report(bench: Bench, text: str, rows: Sequence[Row | quick.Figure], json_file: TextIO | None) -> None:
+    print(f"{heading(bench)}\n\n{text}")
+    if json_file:
+        json.dump([row.as_json() for row in rows], json_file, indent=1)
+
+
+def _run_measures(bench: Bench, names: Sequence[str], json_file: TextIO | None) -> bool:
+    """One that fails does not cost the others' rows. Returns whether all ran."""
+    rows, failed = [], []
+    for name in names:
+        began = time.monotonic()
+        try:
+            for row in getattr(importlib.import_module(f"bench.{_MEASURES[name]}"), name)(bench):
+                _progress("\n    ".join([" ".join(row.cells()), *row.notes]))
                 rows.append(row)
-    emulated = " Its guests are emulated, so no time here says anything about KVM." * ("tcg" in bench.vmm)
-    print(f"{bench.vmm}, {bench.guest_mib} MiB guests, on {_hardware()}.{emulated}\n\n{table(rows)}")
-    if arguments.json:
-        with arguments.json as file:
-            json.dump([row.as_json() for row in rows], file, indent=1)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+        _progress(f"({name} took {time.monotonic() - began:.0f} s)")
+    missing = f"\n\nThese failed, so rows are missing: {', '.join(failed)}" if failed else ""
+    _report(bench, table(rows) + missing, rows, json_file)
+    return not failed
+
+
+def _run_quick(bench: Bench, json_file: TextIO | None) -> None:
+    figures = []
+    for figure in quick.measure(bench):
+        _progress(" ".join(figure.cells()))
+        figures.append(figure)
+    _report(bench, quick.table(figures), figures, json_file)
+
+
+def _run(arguments: argparse.Namespace) -> bool:
+    names = arguments.only or list(_LAB_MEASURES if arguments.lab else _MEASURES)
+    if arguments.lab and not IN_LAB:
+        from bench import in_lab  # which needs the tests' packages
+
+        if in_lab.is_needed():
+            options = ["--lab", "--only", *names]
+            options += ["--tiny"] if arguments.tiny else []
+            options += [f"--guest-mib={arguments.guest_mib}"] if arguments.guest_mib else []
+            return in_lab.run_suite(options, arguments.json)
+    vmm, device = ("firecracker", "ublk") if arguments.lab else (os.environ.get("AENV_VMM", "auto"), "auto")
+    with open_bench(
+        tiny=arguments.tiny, vmm=vmm, block_device=device, guest_mib=arguments.guest_mib
+    ) as bench:
+        if arguments.quick:
+            _run_quick(bench, arguments.json)
+            return True
+        return _run_measures(bench, names, arguments.json)
+
+
+def main() -> None:
+    arguments = _parse_arguments()
+    with arguments.json or nullcontext():
+        sys.exit(0 if _run(arguments) else 1)
 
 
 if __name__ == "__main__":

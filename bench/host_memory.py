@@ -1,0 +1,72 @@
+"""The whole host's memory in use, page cache included."""
+
+import mmap
+import os
+import re
+import time
+from pathlib import Path
+
+from attrs import frozen
+
+from aenvd.files import MIB
+from bench.client import Client
+from bench.setting import Bench
+
+
+def _meminfo_mib() -> dict[str, float]:
+    sizes = re.findall(r"(\S+):\s+(\d+) kB", Path("/proc/meminfo").read_text())
+    return {name: int(kib) / 1024 for name, kib in sizes}
+
+
+def free_mib() -> float:
+    """MemFree leaves out the free pages that each CPU keeps at hand, which can be hundreds of MiB."""
+    at_hand = sum(map(int, re.findall(r"count:\s+(\d+)", Path("/proc/zoneinfo").read_text())))
+    return _meminfo_mib()["MemFree"] + at_hand * mmap.PAGESIZE / MIB
+
+
+def empty_page_cache(bench: Bench) -> None:
+    if not bench.tiny:  # which runs beside tests
+        os.sync()
+        Path("/proc/sys/vm/drop_caches").write_text("3")
+        time.sleep(1)
+
+
+@frozen
+class Usage:
+    """In MiB."""
+
+    total: float
+    anonymous: float
+    page_cache: float  # of files, block devices and tmpfs
+
+    @classmethod
+    def now(cls) -> "Usage":
+        sizes = _meminfo_mib()
+        return cls(sizes["MemTotal"] - free_mib(), sizes["AnonPages"], sizes["Cached"] + sizes["Buffers"])
+
+    def __sub__(self, earlier: "Usage") -> "Usage":
+        return Usage(
+            self.total - earlier.total,
+            self.anonymous - earlier.anonymous,
+            self.page_cache - earlier.page_cache,
+        )
+
+    def __str__(self) -> str:
+        kernel = self.total - self.anonymous - self.page_cache
+        parts = f"anonymous {self.anonymous:.1f}, page cache {self.page_cache:.1f}, kernel {kernel:.1f}"
+        return f"{self.total:.1f} MiB: {parts}"
+
+
+def usage_at_rest(client: Client) -> Usage:
+    """With no spares, whose number follows the demand and not the sandboxes."""
+    client.call("DELETE", "/pools")
+    client.settle()
+    os.sync()
+    return Usage.now()
+
+
+def cold_usage(bench: Bench, client: Client) -> Usage:
+    """At rest, and with an empty page cache."""
+    usage_at_rest(client)
+    empty_page_cache(bench)
+    return usage_at_rest(client)

@@ -1,0 +1,42 @@
+"""Where the daemon spent its time in the operations that were measured, from its own metrics."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from bench.client import Client, milliseconds
+from bench.rows import figure
+
+_SAMPLE = re.compile(r'aenvd_phase_seconds_(sum|count)\{operation="(\w+)",phase="(\w+)"\} (\S+)')
+
+
+class Profile:
+    def __init__(self, client: Client) -> None:
+        self._client = client
+        self._totals: Counter[tuple[str, str, str]] = Counter()
+
+    def _read(self) -> dict[tuple[str, str, str], float]:
+        samples = _SAMPLE.findall(self._client.raw("GET", "/metrics").decode())
+        return {(kind, operation, phase): float(value) for kind, operation, phase, value in samples}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        before = self._read()
+        yield
+        self._totals.update(self._read())
+        self._totals.subtract(before)
+
+    def time(self, action: Callable[..., object], *arguments: object) -> float:
+        """In milliseconds, which leave out the reading of the metrics."""
+        with self.recording():
+            return milliseconds(action, *arguments)
+
+    def lines(self) -> list[str]:
+        """One for each operation: its phases' means, and how many times each ran."""
+        phases = defaultdict(list)
+        for (kind, operation, phase), count in self._totals.items():
+            if kind == "count" and count and not operation.startswith("refill_"):
+                mean = 1000 * self._totals["sum", operation, phase] / count
+                phases[operation].append(f"{phase} {figure(mean)} (x{count:g})")
+        return [f"mean ms in {operation}: {', '.join(each)}" for operation, each in phases.items()]
