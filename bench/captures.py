@@ -34,8 +34,7 @@ def pauses(bench: Bench) -> Iterator[Row]:
         floor, profile, ours, full = Floor(client.daemon, bench.base, folder), Profile(client), [], []
         for _ in range(bench.scaled(15, lab=5)):
             client.sh(box := client.create(), CHANGE_MEMORY)
-            client.settle()
-            ours.append(profile.time(client.pause, box))
+            ours.append(profile.time_at_rest(client.pause, box))
             client.kill(box)
             client.settle()
             full.append(_time_full_snapshot(floor))

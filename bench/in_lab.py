@@ -1,5 +1,6 @@
 """Runs the suite in the emulated lab, for a host that lacks KVM or ublk."""
 
+import io
 import shlex
 import sys
 import tempfile
@@ -9,6 +10,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import TextIO
 
+from bench.report import hardware
 from tests.lab.lab import has_kvm_and_ublk, run_in_lab
 from tests.support import prepare
 
@@ -55,9 +57,12 @@ def run_suite(options: Sequence[str], json_file: TextIO | None) -> bool:
         for name in ("report", "rows.json"):
             (results / name).touch()
         script = f"{shlex.join(command)} > /results/report 2>> /results/log"
-        with _echoing(results / "log"), redirect_stdout(sys.stderr):
+        with _echoing(results / "log"), redirect_stdout(io.StringIO()):
             console = run_in_lab(script, Path(folder), _SECONDS)
-        print((results / "report").read_text(), end="")
+        if report := (results / "report").read_text():
+            print(f"{report}\nThe lab ran on {hardware()}.")
         if json_file:
             json_file.write((results / "rows.json").read_text())
-    return "lab status 0" in console
+    if not (succeeded := "lab status 0" in console):
+        print(f"The end of the lab's console:\n{console[-2000:]}", file=sys.stderr)
+    return succeeded

@@ -27,9 +27,10 @@ class Profile:
         self._totals.update(self._read())
         self._totals.subtract(before)
 
-    def time(self, action: Callable[..., object], *arguments: object) -> float:
-        """In milliseconds, which leave out the reading of the metrics."""
+    def time_at_rest(self, action: Callable[..., object], *arguments: object) -> float:
+        """In milliseconds. The node settles after its metrics are read, so that leaves it no warmer."""
         with self.recording():
+            self._client.settle()
             return milliseconds(action, *arguments)
 
     def lines(self) -> list[str]:

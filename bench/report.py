@@ -21,7 +21,7 @@ def _output(*command: object) -> str:
     return done.stdout.partition("\n")[0]
 
 
-def _hardware() -> str:
+def hardware() -> str:
     cpuinfo = Path("/proc/cpuinfo").read_text()
     model = re.search(r"model name\s*: (.*)", cpuinfo)
     cpus, memory = len(os.sched_getaffinity(0)), linux.memory_total() / (1 << 30)
@@ -51,7 +51,7 @@ def heading(bench: Bench) -> str:
         "VMM": f"{bench.settings['vmm']} ({_output(program, '--version')})",
         "Disks": f"{bench.block_device}, with layers in {_storage()}",
         "Guests": f"{bench.guest_mib} MiB",
-        "Host": _hardware(),
+        "Host": hardware(),
         "Kernel": f"Linux {platform.release()}",
     }
     listed = "\n".join(f"- {name}: {fact}" for name, fact in facts.items())

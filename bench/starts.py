@@ -31,8 +31,7 @@ def _create_row(client: Client, floor: Floor, rounds: int, *, pooled: bool) -> R
     for _ in range(rounds):
         client.settle()
         floors.append(_time_floor(floor))
-        client.settle()
-        ours.append(profile.time(lambda: made.append(client.create())))
+        ours.append(profile.time_at_rest(lambda: made.append(client.create())))
         client.kill(made.pop())
     if (hits := client.pool_hits() - hits) != expected:
         raise RuntimeError(f"{hits:g} of {rounds} creates were pool hits, not {expected}")
@@ -55,8 +54,7 @@ def _resume_row(client: Client, floor: Floor, box: Box, rounds: int) -> Row:
     for _ in range(rounds):
         client.settle()
         floors.append(_time_floor(floor))
-        client.settle()
-        ours.append(profile.time(client.resume, box))
+        ours.append(profile.time_at_rest(client.resume, box))
         client.pause(box)
     return Row("Resume", "ms", ours, floors, "at most", 1.15, profile.lines())
 
@@ -67,8 +65,7 @@ def _fork_row(client: Client, floor: Floor, box: Box, count: int, rounds: int) -
     for _ in range(rounds):
         client.settle()
         floors.append(_time_floors(floor, count))
-        client.settle()
-        ours.append(profile.time(lambda: children.append(client.fork(box, count))))
+        ours.append(profile.time_at_rest(lambda: children.append(client.fork(box, count))))
         client.kill(*children.pop())
     return Row(f"Fork to {count}, until all answer", "ms", ours, floors, "at most", 1.2, profile.lines())
 
