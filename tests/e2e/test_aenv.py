@@ -47,7 +47,8 @@ def test_a_sandbox_lives_by_its_prefix(aenv, daemon):
     assert {each["sandboxID"]: each["state"] for each in listed} == {first: "running", second: "paused"}
     table = aenv.screen("list")
     assert re.match(r"SANDBOX ID +TEMPLATE +STATE +CPU +MEM \(MiB\) +DISK \(MiB\) +STARTED", table)
-    assert re.search(rf"^{second} +base +paused +2 +1024 ", table, re.MULTILINE)
+    vcpus, mib = daemon.guest_size
+    assert re.search(rf"^{second} +base +paused +{vcpus} +{mib} ", table, re.MULTILINE)
 
     with aenv.terminal("--norc", program="bash") as shell:
         shell.ask('eval "$(aenv completion bash)"; echo loaded $?', "loaded 0")

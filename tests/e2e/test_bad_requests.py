@@ -63,7 +63,8 @@ def test_a_bad_request_to_a_sandbox_leaves_it_running(daemon, box):
     _assert_error(daemon.api.post(f"{route}/pause", content=b"{"), 400, "not valid JSON")
     _assert_error(daemon.api.post(f"{route}/snapshots", json={"name": "a b"}), 400, "name 'a b' must be")
     _assert_error(daemon.api.post(f"{route}/snapshots", json={"name": "base"}), 409, "belongs to a template")
-    _assert_error(daemon.api.put(f"{route}/balloon", json={"amountMB": 1024}), 400, "at most 960 MiB")
+    _, mib = daemon.guest_size
+    _assert_error(daemon.api.put(f"{route}/balloon", json={"amountMB": mib}), 400, f"at most {mib - 64} MiB")
     with daemon.envd(box) as envd:
         _assert_error(envd.get("/envs", headers={"X-Access-Token": ""}), 401, "is missing")
         _assert_error(envd.get("/envs", headers={"E2b-Sandbox-Id": "nope"}), 502, "The sandbox was not found")

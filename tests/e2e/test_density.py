@@ -39,7 +39,7 @@ def _forwards(pid):
 
 
 def test_a_spare_stands_still_and_cut_off_and_is_handed_out_once(new_daemon):
-    daemon = new_daemon({"pool.sandboxes.per_template": 2})
+    daemon = new_daemon({"pool.sandboxes.per_template": 2, "pool.sandboxes.high_watermark": 32})
     busy = Sandbox.create()
     busy.commands.run("while :; do :; done", background=True, timeout=0)
     template = busy.create_snapshot().snapshot_id
@@ -85,7 +85,11 @@ def test_a_spare_stands_still_and_cut_off_and_is_handed_out_once(new_daemon):
 def test_short_of_memory_a_node_refuses_creates_and_pauses_the_idlest_until_it_is_used(new_daemon):
     watermarks = {"balloon_below_percent": 0, "refuse_below_percent": 60, "pause_below_percent": 60}
     daemon = new_daemon(
-        {"memory.limit_mib": 600, **{f"memory.{key}": value for key, value in watermarks.items()}}
+        {
+            "machine.mem_size_mib": 1024,
+            "memory.limit_mib": 600,
+            **{f"memory.{key}": value for key, value in watermarks.items()},
+        }
     )
     idle = Sandbox.create(timeout=3600)
     [growing] = idle.fork(timeout=3600)

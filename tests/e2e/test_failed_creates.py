@@ -82,7 +82,7 @@ def test_the_disk_does_not_boot(daemon, box):
 
 def test_the_guest_does_not_answer_in_time(new_daemon):
     daemon = new_daemon({"envd.init_timeout_secs": 1})
-    reply = daemon.api.post("/v2/sandboxes", json={"cpuCount": 8, "memoryMB": 8192})
+    reply = daemon.api.post("/v2/sandboxes", json={"cpuCount": 8, "memoryMB": 3072})
     assert (reply.status_code, reply.json()["message"]) == (502, "the guest did not start within 1 s")
 
 

@@ -16,7 +16,7 @@ from e2b import (
 )
 
 from tests.support import leaks
-from tests.support.daemon import PATIENCE, eventually
+from tests.support.daemon import PATIENCE, VMM, eventually
 from tests.support.guests import assert_discards, sh
 
 RAW = {"Content-Type": "application/octet-stream"}
@@ -158,5 +158,6 @@ def test_a_streamed_watch(box):
     )
 
 
+@pytest.mark.skipif(VMM == "firecracker", reason="Firecracker offers its guests no discard")
 def test_deleting_a_file_discards_its_blocks(daemon, box):
     assert_discards(daemon, box)

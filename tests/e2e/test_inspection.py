@@ -48,7 +48,8 @@ def test_search_and_the_figures_of_the_node(daemon):
 
     other.pause()
     [node] = daemon.api.get("/nodes").json()
-    assert node["metrics"]["allocatedMemoryBytes"] == node["metrics"]["pausedAllocatedMemoryBytes"] == 1 << 30
+    size = daemon.guest_size[1] << 20
+    assert node["metrics"]["allocatedMemoryBytes"] == node["metrics"]["pausedAllocatedMemoryBytes"] == size
     assert (
         node["latencies"]["create"]["count"] == before["latencies"].get("create", {"count": 0})["count"] + 2
     )

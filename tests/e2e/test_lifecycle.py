@@ -19,7 +19,8 @@ def _listed(**query):
 def test_a_bare_create_gives_the_base_template(daemon):
     box = Sandbox.create()
     info = box.get_info()
-    assert (info.name, info.state, info.cpu_count, info.memory_mb) == ("base", SandboxState.RUNNING, 2, 1024)
+    assert (info.name, info.state) == ("base", SandboxState.RUNNING)
+    assert (info.cpu_count, info.memory_mb) == daemon.guest_size
     assert 240 < _seconds_left(box) <= 300
     tools = "sudo whoami; python3 -c 'print(6 * 7)'; git --version | cut -c-3; curl --version | cut -c-4"
     assert sh(box, tools).split()[:4] == ["root", "42", "git", "curl"]

@@ -16,7 +16,8 @@ from tests.support.guests import sh
 from tests.support.relay import serving
 
 
-def test_metrics_follow_the_guest_and_logs_its_events(daemon, box):
+def test_metrics_follow_the_guest_and_logs_its_events(daemon):
+    box = Sandbox.create(timeout=3600, cpu_count=2, memory_mb=1024)
     [first] = box.get_metrics()[:1]
     assert (first.cpu_count, first.mem_total >> 27, first.disk_total >> 30) == (2, 7, 15)
     box.commands.run("head -c 50M /dev/zero > /dev/shm/x; while :; do :; done", background=True)

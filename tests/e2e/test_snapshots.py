@@ -63,7 +63,8 @@ def test_the_clock_is_right_after_a_resume(box):
     assert before - 1 <= float(sh(box, "date +%s.%N")) <= time.time() + 1
 
 
-def test_a_second_snapshot_of_an_idle_guest_stores_little(daemon, box):
+def test_a_second_snapshot_of_an_idle_guest_stores_little(daemon):
+    box = Sandbox.create(timeout=3600, memory_mb=1024)
     assert box.get_info().memory_mb == 1024
     write_random(box, "/dev/shm/busy", 48)
     start = stored_bytes(daemon.repository)

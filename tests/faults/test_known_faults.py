@@ -8,8 +8,9 @@ from aenvd.client import Branches
 from aenvd.errors import VmError
 from aenvd.vm.firecracker import Firecracker
 from aenvd.vm.machine import IS_X86, Shape
-from tests.support.daemon import PATIENCE, eventually
+from tests.support.daemon import PATIENCE, VMM, eventually
 from tests.support.guests import read_from_disk, sh, write_random
+from tests.support.prepare import firecracker_version
 
 _SERVER = """
 import http.server
@@ -68,6 +69,8 @@ def test_captures_with_disk_requests_in_flight(box):
 
 
 def test_incremental_snapshots_of_a_guest_above_3_gib(daemon):
+    if VMM == "firecracker" and firecracker_version() < (1, 15):
+        pytest.skip("Firecracker before 1.15 corrupts the diffs of such a guest, so the daemon refuses it")
     made = daemon.api.post("/sandboxes", json={"memoryMB": 5120, "timeout": 3600}).json()
     box, checksums = Sandbox.connect(made["sandboxID"]), []
 

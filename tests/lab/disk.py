@@ -14,11 +14,11 @@ from tests.support.prepare import CACHE, DEPS, FIRECRACKER
 
 PROJECT = Path(__file__).resolve().parents[2]
 # The lab reads these from the host as it runs.
-SHARES = [Path("/usr"), Path("/etc"), CACHE]
+SHARES = [Path("/usr"), Path("/etc"), Path("/var/lib/dpkg"), CACHE]
 
 _SIZE = 40 << 30
 _PYTHON = [Path(sysconfig.get_path("stdlib")), Path(sys.prefix)]
-_NOT_THE_PROJECT = shutil.ignore_patterns(".git", ".venv", ".*cache", ".hypothesis", "__pycache__")
+_NOT_THE_PROJECT = shutil.ignore_patterns(".git", ".venv", ".*cache", ".hypothesis")
 
 
 def _link_or_copy(source, target):
@@ -37,6 +37,12 @@ def _add_programs(root):
     shutil.copytree(PROJECT, root / PROJECT.relative_to("/"), symlinks=True, ignore=_NOT_THE_PROJECT)
     for folder in _PYTHON:
         _add(folder, root / folder.relative_to("/"))
+    # The virtual environment may have been made for another checkout.
+    Path(root, sysconfig.get_path("purelib").lstrip("/"), "project.pth").write_text(f"{PROJECT}\n")
+    if (PROJECT / ".git").exists():  # test_releases.py reads the history
+        clone = ["git", "clone", "--quiet", "--no-checkout", "--no-hardlinks", PROJECT, root / "clone"]
+        subprocess.run(clone, check=True)
+        (root / "clone/.git").rename(root / PROJECT.relative_to("/") / ".git")
     compiler = [sys.executable, "-m", "compileall", "-qq", "-s", root, "-p", "/", root]
     subprocess.run(compiler, check=False)  # some packages carry files for other versions of Python
 
@@ -49,7 +55,7 @@ def _add_deps(deps):
             (deps / part.name).symlink_to(part)
 
 
-def make_disk(folder, script):
+def make_disk(folder, script, variables):
     """tests/lab/init mounts it at /scratch, and reads its files `shares`, `copies` and `job`."""
     tree = folder / "tree"
     shutil.rmtree(tree, ignore_errors=True)
@@ -64,16 +70,19 @@ def make_disk(folder, script):
     (tree / "shares").write_text("".join(f"{path}\n" for path in SHARES))
     (tree / "copies").write_text("".join(f"{path}\n" for path in (PROJECT, *_PYTHON)))
     variables = {
+        # Such as AENVD_TEST_SEED.
+        **{name: value for name, value in os.environ.items() if name.startswith("AENVD_TEST_")},
         "HOME": "/root",
         "LANG": "C.UTF-8",
         "PATH": "/usr/sbin:/usr/bin",
-        "PYTHONPATH": shlex.quote(str(PROJECT)),
+        "PYTHONPATH": str(PROJECT),
         "TMPDIR": "/scratch/tmp",
         "AENVD_TEST_IN_LAB": "1",
         "AENVD_TEST_CACHE": "/scratch/cache",
         "AENVD_TEST_FIRECRACKER": "/scratch/firecracker",
+        **variables,
     }
-    exports = "".join(f"export {name}={value}\n" for name, value in variables.items())
+    exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
     (tree / "job").write_text(f"{exports}cd {shlex.quote(str(PROJECT))}\n{script}\n")
     (disk := folder / "scratch.img").unlink(missing_ok=True)
     make_filesystem(disk, _SIZE, "-d", tree)

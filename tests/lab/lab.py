@@ -11,13 +11,16 @@ from pathlib import Path
 
 from aenvd.image.kernel import build_initrd
 from tests.lab.disk import PROJECT, SHARES, make_disk
-from tests.support.prepare import LAB_KERNEL
+from tests.support.prepare import LAB_KERNEL, LEAN_KERNEL
 
 __all__ = ["PROJECT", "console_of", "has_kvm_and_ublk", "lab", "run_in_lab"]
 
-_KERNEL_ARGUMENTS = (
-    "console=ttyS0 quiet panic=-1 mitigations=off norandmaps cryptomgr.notests clearcpuid=cx16"
-)
+# Each of these is slow to emulate: five levels of page tables, copies by the byte, and access checks.
+_CPU = "max,-la57,-erms,-fsrm,-smap,-smep"
+_KERNEL_ARGUMENTS = f"console=ttyS0 quiet panic=-1 clearcpuid=cx16 nokaslr {LEAN_KERNEL}"
+# While the lab is busy, its clock advances by a nanosecond for each instruction. So every time limit in it
+# scales with the emulator's speed and the host's load, and timer ticks take little of its time.
+_OWN_CLOCK = ["-icount", "shift=0,sleep=on"]
 
 
 def has_kvm_and_ublk():
@@ -35,16 +38,19 @@ def _share(path, tag, *options):
 
 
 @contextmanager
-def lab(script, folder, memory_mib=3072):
+def lab(script, folder, memory_mib=3072, *, own_clock=False):
     """Yields the command that boots it and runs `script`. Its disk lasts for the block.
 
     The script starts in a copy of the project. What it writes in /results is in `folder / "results"`.
+    With `own_clock`, time in the lab counts instructions, which suits tests but not measurements.
     """
     (folder / "results").mkdir(parents=True, exist_ok=True)
     programs = {"init": Path(__file__).with_name("init"), "busybox": Path(shutil.which("busybox"))}
     (folder / "initrd").write_bytes(build_initrd(programs, sorted((LAB_KERNEL / "modules").iterdir())))
-    disk, console = make_disk(folder, script), folder / "console"
-    command = ["qemu-system-x86_64", "-M", "q35", "-accel", "tcg", "-cpu", "max", "-m", str(memory_mib)]
+    variables = {} if own_clock else {"AENVD_TEST_PATIENCE": "600"}
+    disk, console = make_disk(folder, script, variables), folder / "console"
+    command = ["qemu-system-x86_64", "-M", "q35", "-accel", "tcg,tb-size=1024", "-cpu", _CPU]
+    command += ["-m", str(memory_mib), *(_OWN_CLOCK if own_clock else [])]
     # One CPU: with two, QEMU sometimes runs stale code after the kernel has patched itself for KVM.
     command += ["-smp", "1", "-nic", "none", "-display", "none", "-no-reboot"]
     command += ["-kernel", LAB_KERNEL / "vmlinuz", "-initrd", folder / "initrd", "-serial", f"file:{console}"]

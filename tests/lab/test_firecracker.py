@@ -1,41 +1,28 @@
-"""The core scenario on real Firecracker with real ublk."""
+"""The core scenario on real Firecracker with real ublk. `scripts/test --lab` runs the rest there too."""
 
 import os
 import re
-import shlex
 import subprocess
 import sys
 
 import pytest
 
-from tests.lab.lab import PROJECT, has_kvm_and_ublk, run_in_lab
+from tests.lab.lab import PROJECT, has_kvm_and_ublk
 from tests.support.prepare import IS_X86
-
-_SECONDS = 1600
-_VARIABLES = {"AENVD_TEST_VMM": "firecracker", "AENVD_TEST_DISKS": "ublk"}
-_PYTEST = [
-    sys.executable,
-    "-m",
-    "pytest",
-    "-v",
-    "--durations=0",
-    "--color=no",
-    "-pno:cacheprovider",
-    "--timeout=0",
-]
-_CORE = ["tests/e2e/test_core.py"]
-_TESTS = [*_CORE, "tests/e2e/needs_kvm.py"]
-# QEMU with KVM adds five minutes in the lab, so there it runs only on request.
-_TESTS_IN_LAB = _TESTS if "AENVD_TEST_QEMU_KVM" in os.environ else _CORE
 
 
 @pytest.mark.skipif(not IS_X86, reason="this host is not x86-64, which the lab and its Firecracker need")
-@pytest.mark.timeout(_SECONDS + 120)
+@pytest.mark.timeout(1500)
 def test_core_scenario_on_firecracker_and_ublk(tmp_path):
-    if has_kvm_and_ublk():
-        subprocess.run([*_PYTEST, *_TESTS], env=os.environ | _VARIABLES, cwd=PROJECT, check=True)
-        return
-    settings = [f"{name}={value}" for name, value in _VARIABLES.items()]
-    console = run_in_lab(shlex.join(["env", *settings, *_PYTEST, *_TESTS_IN_LAB]), tmp_path, _SECONDS)
-    assert "lab status 0" in console
-    assert re.search(r"= \d+ passed in ", console)
+    tests = ["tests/e2e/test_core.py"]
+    # QEMU with KVM adds minutes in the lab, so there it runs only on request.
+    if has_kvm_and_ublk() or "AENVD_TEST_QEMU_KVM" in os.environ:
+        tests.append("tests/e2e/needs_kvm.py")
+    command = [sys.executable, "-m", "tests.lab.suite", "--labs=1", f"--results={tmp_path}", *tests]
+    with subprocess.Popen(command, cwd=PROJECT, stdout=subprocess.PIPE, text=True) as suite:
+        try:
+            print(report := suite.stdout.read())
+            assert suite.wait() == 0, "".join(path.read_text() for path in tmp_path.glob("failures/*"))
+        finally:
+            suite.terminate()
+    assert re.search(r"= \d+ passed in ", report)

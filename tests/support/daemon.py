@@ -13,19 +13,18 @@ from contextlib import suppress
 import httpx
 
 from tests.support import leaks
-from tests.support.prepare import DEPS, FIRECRACKER, IN_LAB
+from tests.support.openapi import check_reply
+from tests.support.prepare import DEPS, FIRECRACKER, IN_LAB, LEAN_KERNEL
 
 VMM = os.environ.get("AENVD_TEST_VMM", "qemu-tcg")
 DISKS = os.environ.get("AENVD_TEST_DISKS", "fuse")
 KEY = "e2b_" + "0123456789" * 4
-# Two layers of emulation are slow.
-PATIENCE = 600 if IN_LAB else 60
+PATIENCE = int(os.environ.get("AENVD_TEST_PATIENCE", "60"))  # seconds
 SMALL_GUESTS = {"machine.vcpu_count": 1, "machine.mem_size_mib": 256}
 _FOR_THE_LAB = {
     **SMALL_GUESTS,
-    "machine.kernel_args": "mitigations=off norandmaps cryptomgr.notests",
+    "machine.kernel_args": LEAN_KERNEL,
     "block.worker_stall_limit_secs": PATIENCE,
-    "snapshot.check_layers": False,
     "pool.low_watermark": 1,
     "pool.high_watermark": 1,
     "pool.sandboxes.high_watermark": 1,
@@ -72,10 +71,7 @@ class Server:
             **(environment or {}),
         }
         self.api = httpx.Client(base_url=self.url, headers={"X-API-Key": KEY}, timeout=PATIENCE)
-        if not IN_LAB:
-            from tests.support.openapi import check_reply  # slow to import there
-
-            self.api.event_hooks["response"].append(check_reply)
+        self.api.event_hooks["response"].append(check_reply)
         self.log_path = home / "daemon.log"
         self.process = None
         self._log_seen = 0
@@ -181,6 +177,11 @@ class Daemon(Server):
         super().__init__(home, settings, environment, host)
         self._store = home / settings.get("orchestrator.persisted_sandbox_store_path", "persisted-sandboxes")
         self._idle = None
+
+    @property
+    def guest_size(self):
+        """The vCPUs and MiB of a sandbox that asks for no size."""
+        return self.settings.get("machine.vcpu_count", 2), self.settings.get("machine.mem_size_mib", 1024)
 
     @property
     def ports(self):

@@ -4,6 +4,7 @@ import hashlib
 import io
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -33,6 +34,8 @@ CLIENTS = CACHE / "clients-2"
 # A folder with `firecracker` and `jailer`. Set the variable to test another version.
 FIRECRACKER = Path(os.environ.get("AENVD_TEST_FIRECRACKER", CACHE / "firecracker-1.12.1"))
 IN_LAB = "AENVD_TEST_IN_LAB" in os.environ
+# Arguments that spare an emulated kernel some work: the lab's own, and its guests'.
+LEAN_KERNEL = "mitigations=off norandmaps cryptomgr.notests init_on_alloc=0 audit=0 nowatchdog"
 IS_X86 = platform.machine() == "x86_64"
 
 # No distribution has Firecracker, and a test machine may not reach GitHub. This wheel carries the
@@ -152,6 +155,12 @@ def everything(*, for_long_tests=False):
     for job in jobs:
         job.result()
     fetch_web_assets(DEPS)  # set-up only warns if it cannot
+
+
+def firecracker_version():
+    """Such as (1, 12)."""
+    said = subprocess.check_output([FIRECRACKER / "firecracker", "--version"], text=True)
+    return tuple(map(int, re.search(r"v(\d+)\.(\d+)", said).groups()))
 
 
 def isolate():

@@ -1,0 +1,70 @@
+"""A pytest plugin that runs the tests which tests/lab/suite.py hands it, and reports each as it ends.
+
+The two share only a folder. This appends lines of JSON to `events`, and reads `batch-0`, `batch-1` and so on.
+"""
+
+import itertools
+import json
+import time
+from pathlib import Path
+
+import pytest
+
+_WORST_FIRST = ("failed", "skipped", "passed")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--exchange", type=Path, help="the folder that is shared with tests/lab/suite.py")
+
+
+def pytest_configure(config):
+    if config.option.exchange:
+        config.pluginmanager.register(_Worker(config.option.exchange))
+
+
+def _explanation(report):
+    if report.skipped:
+        return report.longrepr[2].removeprefix("Skipped: ")
+    return report.longreprtext
+
+
+class _Worker:
+    def __init__(self, folder):
+        self._folder, self._reports = folder, []
+
+    def _tell(self, **event):
+        with (self._folder / "events").open("a") as events:
+            events.write(json.dumps(event) + "\n")
+
+    def _batches(self):
+        for number in itertools.count():
+            self._tell(event="idle", batch=number)
+            while not (path := self._folder / f"batch-{number}").exists():
+                time.sleep(0.02)
+            if not (batch := json.loads(path.read_text())):
+                return
+            yield batch
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session):
+        items = {item.nodeid: item for item in session.items}
+        for batch in self._batches():
+            tests = [items[name] for name in batch]
+            # Naming a test of another file as the next keeps the session's fixtures, and ends this file's.
+            stranger = next((item for item in session.items if item.path != tests[0].path), None)
+            for test, following in itertools.pairwise([*tests, stranger]):
+                test.config.hook.pytest_runtest_protocol(item=test, nextitem=following)
+        return True
+
+    def pytest_runtest_logstart(self):
+        self._reports = []
+
+    def pytest_runtest_logreport(self, report):
+        self._reports.append(report)
+
+    def pytest_runtest_logfinish(self, nodeid):
+        outcome = min((report.outcome for report in self._reports), key=_WORST_FIRST.index)
+        parts = [_explanation(report) for report in self._reports if report.outcome == outcome]
+        if outcome == "failed":
+            parts += [f"--- {title} ---\n{text}" for title, text in self._reports[-1].sections]
+        self._tell(event="ended", test=nodeid, outcome=outcome, output="\n".join(parts).strip())
