@@ -13,7 +13,7 @@ from aenvd.addresses import listen
 from aenvd.config import Config
 from aenvd.errors import SetupError
 from aenvd.findings import Finding
-from aenvd.sandbox.host import uses_ublk
+from aenvd.sandbox.host import ublk_obstacle
 from aenvd.sandbox.kit import Kit
 from aenvd.sandbox.vmm_choice import (
     KVM,
@@ -77,14 +77,20 @@ def prerequisites(config: Config) -> Iterator[Finding]:
     yield _program("nft", "fail")
     if config.block.device != "fuse":
         _load_module(ublk.CONTROL, "ublk_drv")
-    try:
-        yield Finding(
-            "ok", "disks", "exported through ublk" if uses_ublk(config) else "exported through FUSE"
-        )
-    except SetupError as error:
-        yield Finding("fail", "disks", str(error))
     if obstacle := forwarding_obstacle():
         yield Finding("warn", "firewall", obstacle)
+
+
+def _disks(config: Config, kit: Kit | None) -> Finding:
+    if config.block.device == "fuse":
+        return Finding("ok", "disks", "exported through FUSE")
+    if not kit:
+        return Finding("warn", "disks", "ublk cannot be tried until the guest kit is built")
+    if not (obstacle := ublk_obstacle(config, kit)):
+        return Finding("ok", "disks", "exported through ublk; a trial device worked")
+    if config.block.device == "ublk":
+        return Finding("fail", "disks", f'block.device is "ublk", but {obstacle}')
+    return Finding("warn", "disks", f"exported through FUSE, which is slower than ublk: {obstacle}")
 
 
 def _vmm(config: Config) -> Iterator[Finding]:
@@ -123,11 +129,14 @@ def examine(config: Config) -> Iterator[Finding]:
     yield from prerequisites(config)
     yield from _vmm(config)
     yield from _host_settings(config)
-    if kit := Kit.find(config.deps):
+    yield _disks(config, kit := Kit.find(config.deps))
+    if kit:
         yield Finding("ok", "guest kit", f"Linux {kit.contents.kernel_release} in {kit.folder}")
     else:
         yield Finding("warn", "guest kit", "not built yet; run `aenvd setup`")
         yield from (_program(tool, "fail") for tool in _BUILD_TOOLS)
+        if not Path("/usr/include/liburing.h").exists():
+            yield Finding("fail", "liburing", "its headers are missing; run `apt-get install liburing-dev`")
     try:
         listen(config.api_addr).close()
         yield Finding("ok", "address", f"{config.api_addr} is free")

@@ -85,6 +85,10 @@ class VmError(AenvError):
     """Ours: a VMM, or the network around it, failed."""
 
 
+class LoadFailed(VmError):
+    """A VMM could not load saved memory, or its guest died of it before it had answered."""
+
+
 class GuestError(AenvError):
     """The guest's: its agent broke the protocol, or did not answer in time."""
 

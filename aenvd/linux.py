@@ -2,11 +2,13 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 from array import array
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import cache
 from itertools import chain
 from pathlib import Path
 
@@ -17,11 +19,10 @@ MS_NODEV = 0x4
 MS_REC = 0x4000
 MS_SLAVE = 0x80000
 _MNT_DETACH = 0x2
-_CAPABILITY_VERSION_3 = 0x20080522
-_CAP_SYS_ADMIN = 21
 _CLONE_FS = 0x200
 _READ_ONLY_BIND = 0x1021 | MS_NOSUID | MS_NODEV  # with MS_REMOUNT
-_OPEN_TREE, _MOVE_MOUNT, _OPENAT2 = 428, 429, 437  # the same on x86-64 and arm64
+# These are the same on x86-64 and arm64.
+_IO_URING_SETUP, _OPEN_TREE, _MOVE_MOUNT, _OPENAT2, _PIDFD_GETFD = 425, 428, 429, 437, 438
 _CURRENT_FOLDER, _CLONE_TREE, _FROM_DESCRIPTOR = -100, 1, 4
 _RESOLVE_NO_MAGIC_LINKS, _RESOLVE_IN_ROOT = 0x02, 0x10
 
@@ -91,13 +92,23 @@ def read_process(pid: int, ranges: Sequence[tuple[int, int]], buffer: bytearray)
     return bool(_libc.process_vm_readv(pid, ours, long(1), address, long(len(ranges)), long(0)) == size)
 
 
-def drop_admin_capability() -> None:
-    """Give up CAP_SYS_ADMIN in the calling thread alone."""
-    header = (ctypes.c_uint32 * 2)(_CAPABILITY_VERSION_3, 0)
-    sets = (ctypes.c_uint32 * 6)()
-    _checked(_libc.capget(header, sets), "capget")
-    sets[0] &= ~(1 << _CAP_SYS_ADMIN)
-    _checked(_libc.capset(header, sets), "capset")
+def add_file_flags(pid: int, their_fd: int, flags: int) -> None:
+    """Set flags, such as O_DIRECT, on a file that another process has open."""
+    with ExitStack() as undo:
+        undo.callback(os.close, process := os.pidfd_open(pid))
+        undo.callback(os.close, fd := syscall(_PIDFD_GETFD, process, their_fd, 0))
+        fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | flags)
+
+
+@cache
+def anyone_has_io_uring() -> bool:
+    """Whether a child with no privilege could use it. A sysctl or a seccomp profile may forbid that."""
+    with suppress(FileNotFoundError):  # before Linux 6.6
+        if int(Path("/proc/sys/kernel/io_uring_disabled").read_text()):
+            return False
+    # With no parameters the call always fails, but for another reason where it is allowed.
+    _libc.syscall(*map(ctypes.c_long, (_IO_URING_SETUP, 1, 0)))
+    return ctypes.get_errno() == errno.EFAULT
 
 
 def open_in_root(root: int, path: bytes, flags: int) -> int:

@@ -115,12 +115,15 @@ def _compare(bench: Bench, kind: str, ours: Path, qcow2: Path, loop: Path) -> li
     return rows
 
 
-async def _export_and_compare(bench: Bench, folder: Path, *theirs: Path) -> list[Row]:
+async def _export_and_compare(bench: Bench, folder: Path, size: int, *theirs: Path) -> list[Row]:
     config, kit = load_config({"AENV_HOME_PATH": str(folder)}), Kit.find(DEPS)
     layers = [Location(Blob(str(depth), 0), folder / f"{depth}.layer") for depth in range(_DEPTH)]
-    device = ublk.add_device(0) if bench.block_device == "ublk" else None
+    driver = ublk.Driver(kit.block_library)
+    device = driver.add(0) if bench.block_device == "ublk" else None
     try:
         async with background() as tasks, Workers(tasks, folder, kit.block_library, config).lease() as worker:
+            if device is not None:
+                await worker.call("start_device", device=device, size=size)
             node = await worker.call(
                 "open", key="", layers=layers, size=0, writable=folder / "top", owner=0, device=device
             )
@@ -131,7 +134,7 @@ async def _export_and_compare(bench: Bench, folder: Path, *theirs: Path) -> list
             await worker.call("close", key="")
     finally:
         if device is not None:
-            ublk.delete_device(device)
+            driver.delete(device)
     return rows
 
 
@@ -139,4 +142,4 @@ def disks(bench: Bench) -> Iterator[Row]:
     with bench.scratch() as folder:
         _make_chains(folder, size := bench.scaled(512, 8, lab=64) * MIB)
         with _loop_device(folder) as loop, _qemu_export(folder, size) as qcow2:
-            yield from trio.run(_export_and_compare, bench, folder, qcow2, loop)
+            yield from trio.run(_export_and_compare, bench, folder, size, qcow2, loop)

@@ -15,7 +15,6 @@ from attrs import Factory, define, evolve, field
 from aenvd import formats, linux
 from aenvd.config import Config, load_config
 from aenvd.image.kit import set_up
-from aenvd.sandbox.host import uses_ublk
 from aenvd.sandbox.records import Records
 from aenvd.sandbox.vmm_choice import firecracker_paths
 from aenvd.snap.catalog import DERIVED, Derived
@@ -113,7 +112,7 @@ class Bench:
         with self.shared_node({}) as client:
             [about] = client.call("GET", "/nodes")
             self.vmm, self.base = about["vmm"], _base_variant(client.daemon)
-            self.block_device = "ublk" if uses_ublk(load_config(client.daemon.environment)) else "fuse"
+            self.block_device = client.call("GET", "/nodes")[0]["blockDevice"]
             self.settings["vmm"] = self.vmm.split()[0]
             _link_repository(client.daemon.repository, self._first_repository)
 

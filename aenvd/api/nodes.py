@@ -72,6 +72,7 @@ def _shape() -> dict[str, object]:
         "status": "draining" if node().draining or node().capacity.closed else "ready",
         **_in_cluster(),
         "vmm": node().vmm.build,
+        "blockDevice": "ublk" if host.devices.uses_ublk else "fuse",
         "machineInfo": {"cpuArchitecture": platform.machine(), "cpuModel": host_cpu()[0]},
         "sandboxCount": running[0],
         "sandboxPausedCount": paused[0],

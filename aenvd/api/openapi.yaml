@@ -843,6 +843,7 @@ components:
         id: *text
         version: *text
         vmm: *text
+        blockDevice: {enum: [ublk, fuse]}
         status: {enum: [ready, draining, unhealthy]}
         url: *text
         lastSeen: *time

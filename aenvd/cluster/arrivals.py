@@ -13,7 +13,7 @@ from aenvd.cluster.reporter import Reporter
 from aenvd.errors import AenvError, AtCapacity, Conflict, DataLost, NotFound, Unavailable
 from aenvd.log import log
 from aenvd.sandbox.branching import start_children
-from aenvd.sandbox.host import compatibility
+from aenvd.sandbox.host import memory_obstacle
 from aenvd.sandbox.neighbours import Brood
 from aenvd.sandbox.node import Node
 from aenvd.sandbox.records import Options, Point, Record
@@ -58,7 +58,7 @@ class Arrivals:
             raise AtCapacity(f"node {id} is draining", reason="node_draining")
         if terms.must_run:
             node.check_room()
-        if terms.compatibility and (obstacle := terms.compatibility.obstacle(compatibility(node.vmm))):
+        if terms.compatibility and (obstacle := memory_obstacle(terms.compatibility, node.vmm)):
             raise Conflict(
                 f"its memory cannot run on node {id}: {obstacle}", reason="sandbox_memory_incompatible"
             )

@@ -18,7 +18,7 @@ from aenvd.cluster.messages import Demand, Member, Needs
 from aenvd.errors import AenvError, Conflict, NotFound, Unavailable
 from aenvd.files import MIB
 from aenvd.log import log
-from aenvd.sandbox.host import compatibility
+from aenvd.sandbox.host import memory_obstacle
 from aenvd.sandbox.lifecycle import State
 from aenvd.sandbox.node import Node
 from aenvd.sandbox.records import Handoff, Point, Record
@@ -104,11 +104,13 @@ class Departures:
                 f"node {handoff.node} refused sandbox {sandbox.id}: {reply['refusal']}", reason="move_refused"
             )
 
-    async def _find_taker(self, record: Record, node_id: str | None, *, must_run: bool) -> Member:
+    async def _find_taker(self, sandbox: Sandbox, node_id: str | None, *, must_run: bool) -> Member:
+        record = sandbox.record
         fleet, needs = self._fleet, needs_of(record.snapshot)
         # One that runs, or could run here, must be able to run there.
-        here, saved = compatibility(self._node.vmm), needs.compatibility
-        key = here if record.state is State.RUNNING else saved if saved and not saved.obstacle(here) else None
+        saved = needs.compatibility
+        could_run = saved and not memory_obstacle(saved, self._node.vmm)
+        key = sandbox.compatibility or (saved if could_run else None)
         terms = Terms(record.options, key, must_run or record.state is State.RUNNING)
         if node_id:
             taker = next((each for each in await fleet.everyone() if each.id == node_id), None)
@@ -139,7 +141,7 @@ class Departures:
             raise Unavailable("the node is shutting down")
         done = self._under_way[sandbox.id] = trio.Event()
         try:
-            taker = await self._find_taker(sandbox.record, node_id, must_run=must_run)
+            taker = await self._find_taker(sandbox, node_id, must_run=must_run)
             handoff = Handoff(taker.id, taker.url)
             await sandbox.give(handoff, partial(self._offer, sandbox, handoff))
             return taker.id

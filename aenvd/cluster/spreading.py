@@ -45,7 +45,7 @@ async def spread(node: Node, fleet: Fleet, brood: Brood) -> list[Outcome]:
                 )
                 if not takers:
                     break
-                points = tuple(await published(node.host.store, node.lineage.cutting([brood.start]), holder))
+                points = tuple(await published(node.host, node.lineage.cutting([brood.start]), holder))
                 async with task_group() as sending:
                     for taker, count in Counter(takers).items():
                         sending.start_soon(send, taker, Litter(evolve(brood, count=count), points))

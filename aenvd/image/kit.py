@@ -73,8 +73,9 @@ def _assemble(debian: Path, kit: Path, other_kernel: list[Path]) -> None:
     native = SOURCES / "vm/native"
     programs: dict[str, list[str | Path]] = {
         "agent": ["-s", "-static", "-pthread", *sorted(SOURCES.glob("vm/guest/*.c"))],
-        "blocks.so": ["-shared", "-fPIC", "-pthread", *SOURCES.glob("snap/native/*.c")],
+        "blocks.so": ["-shared", "-fPIC", "-pthread", *SOURCES.glob("snap/native/*.c"), "-luring"],
         "launcher": [native / "launcher.c"],
+        "map_memory": ["-s", "-static", native / "map_memory.c"],
         "tsc_rate": [native / "tsc_rate.c"],
         "qemu_shim.so": ["-shared", "-fPIC", native / "qemu_shim.c"],
     }

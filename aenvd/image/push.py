@@ -7,7 +7,7 @@ from functools import partial
 from aenvd.errors import Conflict, ImageError
 from aenvd.files import MIB
 from aenvd.image.oci import OVERLAYBD, Reference, host_architecture
-from aenvd.sandbox.host import compatibility
+from aenvd.sandbox.host import memory_obstacle
 from aenvd.sandbox.node import Node
 from aenvd.sandbox.rebooting import disks_alone
 from aenvd.sandbox.templates import hold_template
@@ -85,7 +85,7 @@ async def push(node: Node, template: str, image: str, login: Login | None, *, al
     repository = await in_thread(store.sources.registries.repository, target.repository, login)
     with store.holder() as holder:
         _, snapshot = await hold_template(store, template, holder)
-        obstacle = snapshot.memory and snapshot.memory.compatibility.obstacle(compatibility(node.vmm))
+        obstacle = snapshot.memory and memory_obstacle(snapshot.memory.compatibility, node.vmm)
         if obstacle and not allow_unsynced:
             raise Conflict(
                 f"the snapshot's memory cannot run here ({obstacle}), so its disk may lack recent writes. "

@@ -68,7 +68,7 @@ class Berths:
     def _limits(self, kind: Kind) -> Limits:
         extra, memory = self._config.cgroup, kind.shape.memory_mib * MIB
         # A diff that a VMM writes to memory counts as the VMM's.
-        diff = 0 if kind.vmm.takes_patches else self._staging.most_in_memory(memory)
+        diff = self._staging.most_in_memory(memory) if kind.vmm.writes_diffs else 0
         return Limits(
             kind.shape.vcpus + extra.extra_cpus,
             memory + memory // 128 + diff + extra.extra_memory_mib * MIB,  # page tables grow with the guest

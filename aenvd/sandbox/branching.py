@@ -9,6 +9,7 @@ from attrs import evolve
 
 from aenvd import metrics
 from aenvd.errors import AenvError, AtCapacity, Conflict
+from aenvd.sandbox.deferred_reads import publish
 from aenvd.sandbox.lifecycle import Action
 from aenvd.sandbox.neighbours import Brood, Outcome
 from aenvd.sandbox.node import Node
@@ -97,8 +98,8 @@ async def snapshot(
                 check_memory_can_run(content, node.vmm)
                 content = await disks_alone(content, node.host, node.vmm, holder)
             with metrics.phase("publish"):
-                published = await store.publish(
-                    evolve(content, extension=sandbox.record.options.extension), holder
+                published = await publish(
+                    node.host, evolve(content, extension=sandbox.record.options.extension), holder
                 )
             with metrics.phase("commit"):
                 template = await in_thread(

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from importlib.resources import files
 from typing import Any, Literal, get_args
 
@@ -22,7 +23,7 @@ from aenvd.sandbox.restore import NOBODY, Tenant, running_instance
 from aenvd.sandbox.sandbox import Sandbox
 from aenvd.sandbox.startup import run_command, silently
 from aenvd.sandbox.templates import BASE, hold_template
-from aenvd.sandbox.variants import make_variant, variant_key
+from aenvd.sandbox.variants import from_variant, make_variant, variant_key
 from aenvd.snap.catalog import derived_key
 from aenvd.snap.manifest import Disk, Layers, Snapshot, Startup
 from aenvd.snap.store import Holder
@@ -137,14 +138,18 @@ class Comparer:
             base, disks=(base.disks[0], empty, empty), vcpus=1, memory_mib=_MEMORY_MIB, startup=_WARM_UP
         )
         key = derived_key("comparer", variant_key(host, vmm, model))
-        variant = await host.store.derive(
-            key, holder, lambda: make_variant(host, vmm, model, holder), base.id
-        )
-        origin = evolve(
-            variant, disks=(variant.disks[0], evolve(empty, layers=before), evolve(empty, layers=after))
-        )
-        async with running_instance(host, vmm, origin, holder, Tenant(NOBODY, offline=True)) as instance:
-            yield instance
+
+        async def find(instead_of: Snapshot | None) -> Snapshot:
+            make = partial(make_variant, host, vmm, model, holder)
+            return await host.store.derive(key, holder, make, base.id, instead_of=instead_of)
+
+        async def start(variant: Snapshot) -> Instance:
+            disks = (variant.disks[0], evolve(empty, layers=before), evolve(empty, layers=after))
+            origin, tenant = evolve(variant, disks=disks), Tenant(NOBODY, offline=True)
+            return await leases.enter_async_context(running_instance(host, vmm, origin, holder, tenant))
+
+        async with AsyncExitStack() as leases:
+            yield await from_variant(find, start)
 
     async def _changed_ranges(self, instance: Instance) -> bytes | None:
         """As `stack.list_extents` gives them, in no order. None if there are too many to be of use."""

@@ -12,6 +12,7 @@ from attrs import frozen
 from aenvd.addresses import split_address
 from aenvd.config import Config
 from aenvd.errors import SetupError
+from aenvd.log import log
 from aenvd.pools import Pools
 from aenvd.sandbox.berths import Berths, part_bounds
 from aenvd.sandbox.claim import Claim
@@ -49,10 +50,39 @@ def compatibility(vmm: Vmm) -> Compatibility:
     return Compatibility(vmm.build, model, () if vmm.name == "qemu-tcg" else features)
 
 
-def uses_ublk(config: Config) -> bool:
-    if config.block.device == "ublk" and not ublk.CONTROL.exists():
-        raise SetupError(f'block.device is "ublk", but {ublk.CONTROL} is missing; run: modprobe ublk_drv')
-    return config.block.device != "fuse" and ublk.CONTROL.exists()
+def memory_obstacle(saved: Compatibility, vmm: Vmm) -> str | None:
+    """Why memory with that key cannot run on this node, if it cannot."""
+    return saved.obstacle(compatibility(vmm.for_build(saved.vmm)))
+
+
+def _ublk_mark(config: Config) -> int:
+    node_id = config.node_id_path.read_text().strip() if config.node_id_path.exists() else ""
+    return int.from_bytes(hashlib.sha256(f"{node_id} {config.home}".encode()).digest()[:8])
+
+
+def ublk_obstacle(config: Config, kit: Kit) -> str | None:
+    """Why disks cannot go through ublk, if they cannot. It makes a trial device, and blocks."""
+    if not ublk.CONTROL.exists():
+        return f"{ublk.CONTROL} is missing; run: modprobe ublk_drv"
+    try:
+        ublk.prepare_host()
+        ublk.Driver(kit.block_library).try_device(_ublk_mark(config))
+    except OSError as error:
+        return error.strerror or str(error)
+    return None
+
+
+def _open_ublk(config: Config, kit: Kit) -> ublk.Driver | None:
+    if config.block.device == "fuse":
+        return None
+    driver = ublk.Driver(kit.block_library)
+    driver.delete_marked(_ublk_mark(config))  # those that a crash left
+    if not (obstacle := ublk_obstacle(config, kit)):
+        return driver
+    if config.block.device == "ublk":
+        raise SetupError(f'block.device is "ublk", but {obstacle}')
+    log.warning("disks go through FUSE, as ublk does not work here", reason=obstacle)
+    return None
 
 
 @frozen
@@ -77,11 +107,7 @@ async def open_host(config: Config, claim: Claim, kit: Kit) -> AsyncIterator[Hos
     sources = Sources(config)
     await in_thread(sources.objects.check)
     store = Store(config.sandbox_store / "layers", sources, claim.node_id)
-    mark = None
-    if uses_ublk(config):
-        mark = int.from_bytes(hashlib.sha256(f"{claim.node_id} {config.home}".encode()).digest()[:8])
-        ublk.keep_udev_away()
-        await in_thread(ublk.delete_marked_devices, mark)
+    driver = await in_thread(_open_ublk, config, kit)
     egress, resolvers = (
         config.network.egress,
         [split_address(each, 53) for each in config.network.dns_servers],
@@ -94,7 +120,9 @@ async def open_host(config: Config, claim: Claim, kit: Kit) -> AsyncIterator[Hos
             Workers(services, claim.runtime, kit.block_library, config),
             Pools(config.pool.idle_secs),
         )
-        devices = Devices(store, workers, mark, pools, part_bounds(config, config.pool.block.enabled))
+        devices = Devices(
+            store, workers, driver, _ublk_mark(config), pools, part_bounds(config, config.pool.block.enabled)
+        )
         views = Views(store, devices, claim.flat_cache)
         await views.account()
         volumes, staging = Volumes(config.path(config.volume.store_path)), Staging(claim.staging)

@@ -3,22 +3,23 @@
 import math
 import os
 import secrets
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import trio
 from attrs import define, evolve, field
 
 from aenvd import metrics
-from aenvd.errors import AenvError, GuestError, TooLarge, VmError
+from aenvd.errors import AenvError, GuestError, StorageError, TooLarge, VmError
 from aenvd.files import MIB, opened, opened_untrusted, storage_errors, write_at
+from aenvd.sandbox.deferred_reads import DeferredReads
 from aenvd.sandbox.guest import Guest
 from aenvd.sandbox.host import Host, compatibility
 from aenvd.sandbox.mounts import Mounts
 from aenvd.sandbox.staging import IN_MEMORY
 from aenvd.snap.devices import AttachedDisk, Export
 from aenvd.snap.layer import layer_from_sparse_file, seal_in_place
-from aenvd.snap.manifest import Blob, Layers, Memory, Snapshot, new_id, now
+from aenvd.snap.manifest import Blob, Compatibility, Layers, Memory, Snapshot, new_id, now
 from aenvd.snap.store import Holder
 from aenvd.tasks import despite_cancellation, in_thread
 from aenvd.vm.egress import Egress
@@ -67,6 +68,7 @@ class Instance:
     _modules: Blob = field(init=False)
     # Diffs that are not layers yet. A VMM writes a change once, so these outlast a failed capture.
     _staged: list[tuple[str, Diff]] = field(init=False, factory=list)
+    _deferred: DeferredReads = field(init=False)
     _on_template: bool = field(init=False)
     ballooned_mib: int = field(init=False)  # by the balloon controller
     _syncing: trio.CancelScope = field(init=False, factory=trio.CancelScope)
@@ -76,8 +78,13 @@ class Instance:
         origin = self._last
         self.stacks = [*(disk.layers for disk in origin.disks), origin.memory.layers if origin.memory else ()]
         self._modules = modules_for(self._host, origin)
+        self._deferred = DeferredReads(self._host.devices, self._disks, self.vm.memory)
         self._on_template = bool(origin.memory and origin.memory.of_template)
         self.ballooned_mib = origin.memory.ballooned_mib if origin.memory else 0
+
+    @property
+    def compatibility(self) -> Compatibility:
+        return compatibility(self._vmm)
 
     @property
     def writable(self) -> tuple[str, ...]:
@@ -108,9 +115,14 @@ class Instance:
             if layer := await disk.seal():
                 self.stacks[index] += (layer,)
 
-    async def capture(self, holder: Holder, *, carry_on: bool = True) -> Snapshot:
-        """The guest's memory and disks as they are now, in `holder`. On failure the guest runs on, whole."""
+    async def capture(self, holder: Holder, *, carry_on: bool = True, defer_reads: bool = False) -> Snapshot:
+        """The guest's memory and disks as they are now, in `holder`. On failure the guest runs on, whole.
+
+        With `defer_reads` it does not wait for a slow store. That needs a guest that does not carry on.
+        """
+        assert not (defer_reads and carry_on)
         self._check_room()
+        may_defer = defer_reads and any(disk.is_remote for disk in self._disks)
         name = secrets.token_hex(4)
         state = f"/{IN_MEMORY}/{name}.state"
         with (
@@ -123,7 +135,8 @@ class Instance:
                 with metrics.phase("stall"):
                     await self.vm.pause()
                     with metrics.phase("save"):
-                        await self._save(state, f"/{folder}/{name}.memory")
+                        async with self._deferred.allowed() if may_defer else nullcontext():
+                            await self._save(state, f"/{folder}/{name}.memory")
                     with metrics.phase("seal"):
                         await self.seal_disks()
                     if carry_on:
@@ -151,10 +164,24 @@ class Instance:
         await self.vm.pause()
 
     async def carry_on(self) -> None:
-        """Undo `halt`, or the stop that a capture left."""
+        """Undo `halt`, or the stop that a capture left. An instance that cannot run on is ended."""
         self._mounts.release()
-        with suppress(VmError):  # a VMM that has died is reported by its own block
+        try:
+            await despite_cancellation(self._finish_reads())
             await despite_cancellation(self.vm.resume())
+        except (VmError, StorageError) as error:
+            self.jail.abort(f"the guest could not carry on: {error}")
+
+    async def _finish_reads(self) -> None:
+        give_up = trio.current_time() + self._host.config.image.cache.remote_blocks.stall_limit_secs
+        while not self._deferred.is_whole:
+            self.vm.distrust_dirty_log()
+            try:
+                await self._deferred.finish_in_place(self.stacks)
+            except StorageError:
+                if trio.current_time() > give_up or not self.jail.is_alive:
+                    raise
+                await trio.sleep(1)
 
     async def _save(self, state: str, sparse: str) -> None:
         name = self._holder.new_name()
@@ -175,8 +202,9 @@ class Instance:
             self.stacks[-1] += (await despite_cancellation(store.local_blob(name)),)
         name = holder.new_name()
         await in_thread(_store_state, self.jail.path(state), store.local_path(name))
-        saved = (self.stacks[-1], await store.local_blob(name), self._modules, compatibility(self._vmm))
-        return Memory(*saved, self._on_template, self.ballooned_mib, self._mounts.ids_by_path)
+        saved = (self.stacks[-1], await store.local_blob(name), self._modules, self.compatibility)
+        deferred = await self._deferred.locate()
+        return Memory(*saved, self._on_template, self.ballooned_mib, self._mounts.ids_by_path, deferred)
 
     def hurry(self) -> None:
         """A kill or a shutdown is waiting, and the guest may be stalling on purpose."""

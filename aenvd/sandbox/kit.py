@@ -31,12 +31,16 @@ def own_kernel(deps: Path) -> list[Path]:
     return [folder / "vmlinux", *sorted([*folder.glob("*.ko"), *folder.glob("*.ko.xz")])]
 
 
-def kit_name(deps: Path) -> str:
-    """Changes with the C sources and the operator's kernel, so that a new kit is built beside the old one."""
+def _digest(sources: str, deps: Path) -> str:
     digest = hashlib.sha256(f"{DEBIAN_RECIPE} {platform.machine()}".encode())
-    for source in [*sorted(SOURCES.glob("*/*/*.[ch]")), *own_kernel(deps)]:
+    for source in [*sorted(SOURCES.glob(sources)), *own_kernel(deps)]:
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
+
+
+def kit_name(deps: Path) -> str:
+    """Changes with the C sources and the operator's kernel, so that a new kit is built beside the old one."""
+    return _digest("*/*/*.[ch]", deps)
 
 
 def firecracker_folder(deps: Path) -> Path:
@@ -54,17 +58,17 @@ class Contents:
 class Kit:
     folder: Path
     contents: Contents
+    # Of what a guest boots, so a change to the host's programs boots no template anew.
+    id: str
 
     @classmethod
     def find(cls, deps: Path) -> "Kit | None":
         folder = deps / f"kit-{kit_name(deps)}"
         path = folder / "contents.json"
-        return cls(folder, formats.decode(Contents, path.read_bytes(), str(path))) if path.exists() else None
-
-    @property
-    def id(self) -> str:
-        """The same on two nodes whose kits boot alike, though each built its own."""
-        return f"{self.folder.name} {self.contents.kernel_release}"
+        if not path.exists():
+            return None
+        contents = formats.decode(Contents, path.read_bytes(), str(path))
+        return cls(folder, contents, f"{_digest('vm/guest/*.[ch]', deps)} {contents.kernel_release}")
 
     @property
     def block_library(self) -> Path:

@@ -306,7 +306,9 @@ class Life:
         known = {layer for layers in instance.stacks for layer in layers}
         with self._host.pools.working():
             snapshot = await (
-                instance.capture(holder, carry_on=carry_on) if memory else instance.capture_disks(holder)
+                instance.capture(holder, carry_on=carry_on, defer_reads=not carry_on)
+                if memory
+                else instance.capture_disks(holder)
             )
         added = [layer for layers in snapshot.stacks for layer in layers if layer not in known]
         added += [snapshot.memory.device_state] if snapshot.memory else []

@@ -6,17 +6,19 @@ from contextlib import suppress
 from attrs import evolve
 
 from aenvd.errors import AenvError
+from aenvd.sandbox.deferred_reads import publish
+from aenvd.sandbox.host import Host
 from aenvd.sandbox.life import Life
 from aenvd.sandbox.lifecycle import Action, Cause, State
 from aenvd.sandbox.records import Handoff, Point, Record, Statement
-from aenvd.snap.store import Holder, Store
+from aenvd.snap.store import Holder
 
 
-async def published(store: Store, points: Sequence[Point], holder: Holder) -> list[Point]:
+async def published(host: Host, points: Sequence[Point], holder: Holder) -> list[Point]:
     """With their contents in the repository, and in `holder`."""
     holder.add(blob for point in points if point.content for blob in point.content.blobs())
     return [
-        evolve(each, content=each.content and await store.publish(each.content, holder)) for each in points
+        evolve(each, content=each.content and await publish(host, each.content, holder)) for each in points
     ]
 
 
@@ -32,7 +34,10 @@ class Movable(Life):
             await self._end_instance()
         snapshot, cutting = await self._recovered_disks(), self._cutting()
         record = evolve(self.record, snapshot=snapshot, writable=(), unflushed_in=None)
-        points, shared = await published(store, cutting, holder), await store.publish(snapshot, holder)
+        points, shared = (
+            await published(self._host, cutting, holder),
+            await publish(self._host, snapshot, holder),
+        )
         # If it is refused after a power loss, it must still be whole here.
         await store.flush(
             blob for each in (snapshot, *self._lineage.contents(self.id)) for blob in each.blobs()
@@ -43,7 +48,7 @@ class Movable(Life):
     async def give(self, handoff: Handoff, offer: Callable[[Record, list[Point]], Awaitable[None]]) -> None:
         """Once `record.handoff` is set, whatever fails, nothing runs it here until `take_back`."""
         with self._host.store.holder() as holder:
-            await published(self._host.store, self._cutting(), holder)  # what can go before the pause
+            await published(self._host, self._cutting(), holder)  # what can go before the pause
             try:
                 async with self._turn(Action.MOVE):
                     with self._holding_traffic():

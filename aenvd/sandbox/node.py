@@ -25,7 +25,7 @@ from aenvd.sandbox.sandbox import Sandbox
 from aenvd.sandbox.spares import Model, Vacant, spare_sandboxes
 from aenvd.sandbox.steward import Steward
 from aenvd.sandbox.templates import BASE, find_template, hold_template, install_base
-from aenvd.sandbox.variants import restorable
+from aenvd.sandbox.variants import from_variant, restorable, sized
 from aenvd.sandbox.vmm_choice import choose_vmm
 from aenvd.snap.catalog import Template, random_id
 from aenvd.snap.manifest import Snapshot, now
@@ -184,22 +184,29 @@ class Node:
         with self.host.store.holder() as holder, metrics.operation("create"):
             with metrics.phase("template"):
                 template, snapshot = await hold_template(self.host.store, reference, holder)
-                if reboot and snapshot.memory:
-                    origin = await disks_alone(snapshot, self.host, self.vmm, holder)
-                    origin = evolve(
-                        origin,
-                        vcpus=wish.vcpus or origin.vcpus,
-                        memory_mib=wish.memory_mib or origin.memory_mib,
-                    )
-                else:
+
+            async def find_origin(instead_of: Snapshot | None) -> Snapshot:
+                host, vmm, size = self.host, self.vmm, (wish.vcpus, wish.memory_mib)
+                with metrics.phase("variant"):
+                    if reboot and snapshot.memory:
+                        return sized(host, await disks_alone(snapshot, host, vmm, holder), *size)
                     async with self.unless_draining():
-                        origin = await restorable(
-                            self.host, self.vmm, snapshot, holder, wish.vcpus, wish.memory_mib
-                        )
-            is_foreign = template.sandboxes and not self.lineage.point_of_build(snapshot.id)
-            line = await self.neighbours.ancestry(template.sandboxes[-1], snapshot.id) if is_foreign else []
-            with self.lineage.grafting(line):
-                return await self.start(origin, wish, template.id, template.name, pooled=bool(origin.memory))
+                        return await restorable(host, vmm, snapshot, holder, *size, instead_of=instead_of)
+
+            async def start(origin: Snapshot) -> Sandbox:
+                is_foreign = template.sandboxes and not self.lineage.point_of_build(snapshot.id)
+                line = (
+                    await self.neighbours.ancestry(template.sandboxes[-1], snapshot.id) if is_foreign else []
+                )
+                with self.lineage.grafting(line):
+                    return await self.start(
+                        origin, wish, template.id, template.name, pooled=bool(origin.memory)
+                    )
+
+            # A snapshot's own memory cannot be made again.
+            return await (
+                start(await find_origin(None)) if snapshot.memory else from_variant(find_origin, start)
+            )
 
     async def start(
         self,

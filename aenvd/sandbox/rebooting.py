@@ -3,7 +3,7 @@
 from attrs import evolve
 
 from aenvd.errors import Conflict
-from aenvd.sandbox.host import Host, compatibility
+from aenvd.sandbox.host import Host, memory_obstacle
 from aenvd.sandbox.restore import Tenant, running_instance
 from aenvd.snap.manifest import Snapshot
 from aenvd.snap.store import Holder
@@ -11,7 +11,7 @@ from aenvd.vm.machine import Vmm
 
 
 def check_memory_can_run(snapshot: Snapshot, vmm: Vmm) -> None:
-    if snapshot.memory and (obstacle := snapshot.memory.compatibility.obstacle(compatibility(vmm))):
+    if snapshot.memory and (obstacle := memory_obstacle(snapshot.memory.compatibility, vmm)):
         raise Conflict(
             f"its memory cannot run here: {obstacle}. Send memory=false to boot from its disk, which loses "
             "its processes and any writes that it had not synced",
@@ -21,7 +21,7 @@ def check_memory_can_run(snapshot: Snapshot, vmm: Vmm) -> None:
 
 async def disks_alone(snapshot: Snapshot, host: Host, vmm: Vmm, holder: Holder) -> Snapshot:
     """Recent writes may be in the memory only, so if that can run, a throwaway copy writes them out."""
-    if not snapshot.memory or snapshot.memory.compatibility.obstacle(compatibility(vmm)):
+    if not snapshot.memory or memory_obstacle(snapshot.memory.compatibility, vmm):
         return evolve(snapshot, memory=None)
     async with running_instance(host, vmm, snapshot, holder, Tenant("throwaway", offline=True)) as instance:
         return await instance.capture_disks(holder, at_once=True)

@@ -3,15 +3,17 @@
 import hashlib
 import math
 import mmap
-from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+import signal
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, closing, contextmanager
 
 import trio
 from attrs import Factory, frozen
 
 from aenvd import metrics
-from aenvd.errors import GuestError
+from aenvd.errors import GuestError, LoadFailed, VmError
 from aenvd.sandbox.berths import Berth, Kind
+from aenvd.sandbox.deferred_reads import with_reads_finished
 from aenvd.sandbox.furnishing import furnish
 from aenvd.sandbox.guest import Guest
 from aenvd.sandbox.host import Host
@@ -19,12 +21,14 @@ from aenvd.sandbox.instance import Instance, modules_for
 from aenvd.sandbox.mounts import Mounts
 from aenvd.sandbox.records import Options
 from aenvd.snap.devices import Export
-from aenvd.snap.manifest import Defaults, Memory, Snapshot
+from aenvd.snap.manifest import Defaults, Layers, Memory, Snapshot
 from aenvd.snap.store import Holder
-from aenvd.tasks import background, deadline
+from aenvd.tasks import background, deadline, in_thread
 from aenvd.vm.egress import Egress
+from aenvd.vm.jail import Jail, VmmExited
 from aenvd.vm.link import Link
 from aenvd.vm.machine import Boot, DriveKind, Patches, Restore, Shape, Vmm
+from aenvd.vm.pit_thread import confine_pit_thread
 
 # Each costs a mapping or two, and a process may have 65,530.
 _MOST_PATCHES = 16384
@@ -83,21 +87,38 @@ def shape_of(origin: Snapshot, uses_ublk: bool) -> Shape:
 
 async def _saved_memory(
     host: Host, vmm: Vmm, memory: Memory, leases: AsyncExitStack
-) -> tuple[Export, Restore]:
-    """Where the VMM allows it, the upper layers are patched over the lowest, whose pages then stay shared."""
-    lowest, upper = memory.layers[:1], memory.layers[1:]
-    paths = tuple(path for layer in upper if (path := host.store.locate(layer).path))
+) -> tuple[Layers, Export, Restore]:
+    """Returns the layers that the VMM gets as one file, that file, and all that it loads.
+
+    The layers on top that are on this host are patched over the others, whose pages then stay shared.
+    """
+    places = [host.store.locate(layer).path for layer in memory.layers]
+    split = max(number for number, path in enumerate(places, 1) if number == 1 or not path)
+    lower, upper, paths = memory.layers[:split], memory.layers[split:], tuple(filter(None, places[split:]))
     table = None
-    if vmm.takes_patches and len(paths) == len(upper) and mmap.PAGESIZE == _LAYER_PAGE:
+    if vmm.takes_patches and mmap.PAGESIZE == _LAYER_PAGE:
         table = await host.devices.extents(upper, _MOST_PATCHES) if upper else b""
-    viewed = memory.layers if table is None else lowest
-    view = host.views.view(viewed, popular=memory.of_template and viewed == lowest)
+    viewed = memory.layers if table is None else lower
+    view = host.views.view(viewed, popular=memory.of_template and len(viewed) == 1)
     export = await leases.enter_async_context(view)
     patches = Patches()
     if vmm.takes_patches:
         # A gap that was left to the file would fill the page cache with zeros.
         patches = Patches(await host.views.gaps(viewed) + (table or b""), paths if table else ())
-    return export, Restore(export.path, await host.store.read(memory.device_state), patches)
+    return viewed, export, Restore(export.path, await host.store.read(memory.device_state), patches)
+
+
+@contextmanager
+def _naming_load_failures(*, restores: bool) -> Iterator[trio.Event]:
+    """Until the event is set, a VMM's own failure is put down to the memory that it loaded."""
+    answered = trio.Event()
+    try:
+        yield answered
+    except VmError as error:
+        was_killed = isinstance(error, VmmExited) and error.status == -signal.SIGKILL
+        if restores and not answered.is_set() and not was_killed:
+            raise LoadFailed(str(error)) from error
+        raise
 
 
 async def _admit(
@@ -113,6 +134,12 @@ async def _admit(
         return await hooks.enter_async_context(around)
 
 
+async def _confine_timer(jail: Jail) -> None:
+    # Moving a thread takes a lock that every fork on the host waits for, so it is kept out of the start.
+    await trio.sleep(1)
+    await in_thread(confine_pit_thread, jail.pid, jail.cgroup_entrances)
+
+
 @asynccontextmanager
 async def running_instance(
     host: Host, vmm: Vmm, origin: Snapshot, holder: Holder, tenant: Tenant | Vacancy, *, patience: float = 0
@@ -123,7 +150,10 @@ async def running_instance(
     the block raises VmmExited or StorageError. However it ends, nothing else is left.
     """
     patience = patience or host.config.envd.init_timeout_secs
-    kind, memory = Kind(vmm, shape_of(origin, host.devices.uses_ublk)), origin.memory
+    origin = await with_reads_finished(host, origin, holder)
+    if memory := origin.memory:
+        vmm = vmm.for_build(memory.compatibility.vmm)
+    kind = Kind(vmm, shape_of(origin, host.devices.uses_ublk))
     async with AsyncExitStack() as leases:
         await host.devices.prefetch(origin)
         with metrics.phase("check"):
@@ -150,19 +180,23 @@ async def running_instance(
         drives = [export.path for export in exports]
         if memory:
             with metrics.phase("memory"):
-                export, restore = await _saved_memory(host, vmm, memory, leases)
+                viewed, export, restore = await _saved_memory(host, vmm, memory, leases)
             exports.append(export)
 
         leases.push_async_callback(jail.kill)  # before its files are taken away
         watchers = await leases.enter_async_context(background())
         watchers.start_soon(host.store.soundness.watch, checks)
+        if memory:
+            watchers.start_soon(host.views.read_ahead, viewed, memory.working_set)
         for export in exports:
             watchers.start_soon(export.fault.raise_when_set)
         for disk in disks:
-            watchers.start_soon(disk.keep_trimming)
             jail.after_kill.append(disk.export.abandon_reads)
 
-        with deadline(patience, GuestError(f"the guest did not start within {patience:g} s")) as starting:
+        with (
+            deadline(patience, GuestError(f"the guest did not start within {patience:g} s")) as starting,
+            _naming_load_failures(restores=bool(memory)) as answered,
+        ):
             extra_arguments = f"{host.config.machine.kernel_args} {extra_arguments}"
             boot = Boot(
                 host.kit.folder / "kernel", host.kit.folder / "initrd", origin.runs_init, extra_arguments
@@ -187,9 +221,12 @@ async def running_instance(
                         await link.hello(
                             identity_files(tenant.id, guest.defaults.environment), booting=not memory
                         )
+                    answered.set()
                     if not memory:
                         await furnish(guest, origin)
                     mounts = Mounts(link, host.volumes, (tenant.options or Options()).volumes)
                     await mounts.start(memory.volumes if memory else {}, watchers)
                     starting.deadline = math.inf
+                    if vmm.name == "firecracker":  # QEMU's board has no such timer
+                        watchers.start_soon(_confine_timer, jail)
                     yield Instance(vm, guest, egress, exports, jail, host, vmm, origin, holder, disks, mounts)

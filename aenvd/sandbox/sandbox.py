@@ -16,7 +16,7 @@ from aenvd.sandbox.moving import Movable
 from aenvd.sandbox.rebooting import check_memory_can_run, disks_alone
 from aenvd.sandbox.records import Options, Point, Stop
 from aenvd.sandbox.spares import Vacant
-from aenvd.snap.manifest import Snapshot, now
+from aenvd.snap.manifest import Compatibility, Snapshot, now
 from aenvd.snap.store import Holder
 from aenvd.tasks import despite_cancellation, in_thread
 from aenvd.vm.policy import Policy
@@ -119,6 +119,11 @@ class Sandbox(Movable):
     async def balloon(self) -> int:
         async with self._turn(Action.ADJUST):
             return await self._running.instance.vm.balloon()
+
+    @property
+    def compatibility(self) -> Compatibility | None:
+        """What its memory will need, if it is running."""
+        return self._running.instance.compatibility if self.is_running else None
 
     @property
     def private_memory(self) -> int:

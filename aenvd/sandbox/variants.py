@@ -1,10 +1,15 @@
 """A template's memory: booted once for each size and kind of host, and shared through the repository."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
 from attrs import astuple, evolve
 
-from aenvd.errors import InvalidRequest, StepFailed, Unauthenticated
+from aenvd.errors import InvalidRequest, LoadFailed, StepFailed, Unauthenticated
+from aenvd.files import storage_errors
+from aenvd.log import log
 from aenvd.sandbox.guest import Guest, in_shell
 from aenvd.sandbox.host import Host, compatibility
 from aenvd.sandbox.rebooting import check_memory_can_run
@@ -13,8 +18,11 @@ from aenvd.sandbox.startup import Report, run_command, silently, start_up
 from aenvd.snap.catalog import derived_key
 from aenvd.snap.manifest import Snapshot
 from aenvd.snap.store import Holder
+from aenvd.tasks import in_thread
 from aenvd.vm.link import patience
 from aenvd.vm.machine import Vmm
+
+Result = TypeVar("Result")
 
 
 def sized(
@@ -29,7 +37,7 @@ def sized(
 
 
 def variant_key(host: Host, vmm: Vmm, disk: Snapshot) -> str:
-    boot = (astuple(compatibility(vmm)), host.kit.id, host.config.machine.kernel_args)
+    boot = (astuple(compatibility(vmm)), vmm.traits, host.kit.id, host.config.machine.kernel_args)
     return derived_key("variant", disk.id, disk.vcpus, disk.memory_mib, *boot)
 
 
@@ -39,16 +47,18 @@ async def _run_a_shell(guest: Guest) -> None:
         await run_command(session, session.command(in_shell(":")), silently)
 
 
-async def _with_prefetch(host: Host, vmm: Vmm, variant: Snapshot, holder: Holder) -> Snapshot:
-    """A trial start shows which chunks another node will need first."""
-    if all(host.store.locate(blob).path for blob in variant.blobs()):
-        return variant
+async def _with_working_set(host: Host, vmm: Vmm, variant: Snapshot, holder: Holder) -> Snapshot:
+    """A trial start shows which pages every start touches, and which chunks another node will need first."""
+    assert variant.memory
     async with running_instance(host, vmm, variant, holder, Tenant(NOBODY, offline=True)) as instance:
         await _run_a_shell(instance.guest)
+        with storage_errors("read the guest's page tables"):
+            working_set = await in_thread(instance.vm.memory.working_set)
         traces = [await export.touched() for export in instance.exports]
-    assert variant.memory
     touched = {name: tuple(chunks) for trace in traces for name, chunks in trace.items()}
-    return evolve(variant, prefetch={**touched, variant.memory.device_state.name: (0,)})
+    if not host.store.locate(state := variant.memory.device_state).path:
+        touched[state.name] = (0,)
+    return evolve(variant, memory=evolve(variant.memory, working_set=working_set), prefetch=touched)
 
 
 async def make_variant(
@@ -63,7 +73,19 @@ async def make_variant(
         booted = await instance.capture(holder, carry_on=False)
     assert booted.memory
     variant = evolve(booted, memory=evolve(booted.memory, of_template=True), prefetch={})
-    return await _with_prefetch(host, vmm, await host.store.publish(variant, holder), holder)
+    return await _with_working_set(host, vmm, await host.store.publish(variant, holder), holder)
+
+
+async def from_variant(
+    find: Callable[[Snapshot | None], Awaitable[Snapshot]], start: Callable[[Snapshot], Awaitable[Result]]
+) -> Result:
+    """Start from a variant. If it does not load, have `find` replace it, and try once more."""
+    variant = await find(None)
+    try:
+        return await start(variant)
+    except LoadFailed as error:
+        log.warning("a template's memory did not load, so it boots again", error=str(error))
+    return await start(await find(variant))
 
 
 async def restorable(
@@ -73,13 +95,15 @@ async def restorable(
     holder: Holder,
     vcpus: int | None = None,
     memory_mib: int | None = None,
+    *,
+    instead_of: Snapshot | None = None,
 ) -> Snapshot:
     """The snapshot itself if it has memory, and otherwise its variant for this host and size."""
     wanted = sized(host, snapshot, vcpus, memory_mib)
     if not snapshot.memory:
         key = variant_key(host, vmm, wanted)
         return await host.store.derive(
-            key, holder, lambda: make_variant(host, vmm, wanted, holder), snapshot.id
+            key, holder, partial(make_variant, host, vmm, wanted, holder), snapshot.id, instead_of=instead_of
         )
     if wanted != snapshot:
         raise InvalidRequest(

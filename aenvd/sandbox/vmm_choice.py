@@ -13,6 +13,7 @@ from aenvd.errors import AenvError, SetupError, StorageError
 from aenvd.files import write_atomically
 from aenvd.log import log
 from aenvd.sandbox.host import Host, host_cpu
+from aenvd.sandbox.kept_vmms import with_earlier_versions
 from aenvd.sandbox.kit import Kit, firecracker_folder
 from aenvd.sandbox.restore import Tenant, running_instance
 from aenvd.snap.manifest import Snapshot
@@ -23,6 +24,10 @@ from aenvd.vm.qemu import Qemu
 
 KVM = Path("/dev/kvm")
 TCG_WARNING = "emulation is slow and is not a security boundary; use it for development and CI only"
+SYNC_WARNING = (
+    "a read that waits for a store will stall its guest's network; "
+    "avoiding that needs Firecracker 1.15 or later, and io_uring"
+)
 
 _PROBE_MEMORY_MIB = 256
 
@@ -67,7 +72,7 @@ async def find_vmm(name: VmmName, config: Config, kit: Kit) -> Vmm:
     if name != "qemu-tcg" and (obstacle := kvm_obstacle()):
         raise SetupError(obstacle)
     if name == "firecracker":
-        return await Firecracker.find(*firecracker_paths(config))
+        return await Firecracker.find(*firecracker_paths(config), kit.folder / "map_memory")
     helpers = {"shim": kit.folder / "qemu_shim.so", "tsc_rate": kit.folder / "tsc_rate"}
     return await Qemu.find(accelerated=name == "qemu-kvm", **helpers)
 
@@ -113,6 +118,10 @@ async def choose_vmm(host: Host, base: Snapshot) -> Vmm:
     else:
         choice = Choice(config.vmm, "the configuration names it", ())
     vmm = await find_vmm(choice.vmm, config, host.kit)
+    if isinstance(vmm, Firecracker):
+        vmm = await in_thread(with_earlier_versions, vmm, config)
+        if vmm.io_engine == "Sync":
+            log.warning(SYNC_WARNING)
     log.info("chose a VMM", vmm=vmm.build, reason=choice.reason)
     if vmm.name == "qemu-tcg":
         log.warning(TCG_WARNING)

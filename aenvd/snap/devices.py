@@ -3,10 +3,10 @@
 import base64
 import secrets
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, nullcontext, suppress
 from pathlib import Path
+from typing import NamedTuple
 
-import trio
 from attrs import Factory, define, frozen
 
 from aenvd.errors import StorageError
@@ -19,8 +19,6 @@ from aenvd.snap.store import Holder, Store
 from aenvd.snap.workers import Fault, WorkerProcess, Workers
 from aenvd.snap.writable import recover
 from aenvd.tasks import despite_cancellation, in_thread
-
-_TRIM_INTERVAL = 10
 
 
 def _successor(writable: str) -> str:
@@ -47,12 +45,18 @@ async def recover_layers(store: Store, writable: str, holder: Holder) -> Layers:
         )
 
 
+class UblkDevice(NamedTuple):
+    """One that is started, and has no content yet."""
+
+    number: int
+    worker: WorkerProcess
+
+
 @frozen
 class Export:
     path: Path  # a ublk device, a FUSE file, or a plain file
     worker: WorkerProcess | None = None
     key: str = ""
-    ublk_device: int | None = None
     fault: Fault = Factory(Fault)
 
     async def touched(self) -> dict[str, list[int]]:
@@ -70,6 +74,7 @@ class Export:
 class AttachedDisk:
     export: Export
     writable: str
+    is_remote: bool  # some of its layers are, so a read may wait for a store
     _store: Store
     _holder: Holder
 
@@ -79,9 +84,6 @@ class AttachedDisk:
 
     async def seal(self) -> Blob | None:
         """What was written since the last seal, as a layer. The guest must not be running."""
-        if self.export.ublk_device is not None:
-            with storage_errors("flush a disk"):
-                await in_thread(ublk.write_back, self.export.ublk_device, wait=True)
         following = _successor(self.writable)
         self._holder.add_name(following)
         if not await self._call("seal", next_writable=self._store.local_path(following)):
@@ -92,21 +94,36 @@ class AttachedDisk:
     async def replace(self, start: int, end: int, merged: Blob) -> None:
         await self._call("replace", start=start, end=end, merged=self._store.locate(merged))
 
-    async def keep_trimming(self) -> None:
-        while self.export.ublk_device is not None:
-            await trio.sleep(_TRIM_INTERVAL)
-            with suppress(OSError):  # a broken device is reported as its fault
-                await in_thread(ublk.write_back, self.export.ublk_device, wait=False)
+    async def defer_reads(self, mark: bytes) -> None:
+        """Reads that wait for a store get placeholders from now on. The guest must not be running."""
+        await self._call("defer_reads", mark=mark.hex())
+
+    async def stop_deferring(self) -> bool:
+        """Whether any read got placeholders."""
+        return bool(await self._call("stop_deferring"))
 
 
 class Devices:
     def __init__(
-        self, store: Store, workers: Workers, ublk_mark: int | None, pools: Pools, bounds: Bounds
+        self,
+        store: Store,
+        workers: Workers,
+        driver: ublk.Driver | None,
+        mark: int,
+        pools: Pools,
+        bounds: Bounds,
     ) -> None:
-        """Disks go through ublk if `ublk_mark` is given, and through FUSE otherwise."""
-        self._store, self._workers, self._ublk_mark = store, workers, ublk_mark
-        self.uses_ublk = ublk_mark is not None
-        self._reserved = Pool(pools, "devices", bounds if self.uses_ublk else Bounds(), self._ublk_device)
+        """Disks go through ublk if there is a `driver`, and through FUSE otherwise. `mark` is this node's."""
+        self._store, self._workers, self._driver, self._mark = store, workers, driver, mark
+        self.uses_ublk = driver is not None
+        # By size. Starting a device takes longer than all the rest of opening a disk.
+        self._started: Pool[int, UblkDevice] = Pool(
+            pools,
+            "devices",
+            bounds if self.uses_ublk else Bounds(),
+            self._ublk_device,
+            lambda device: not device.worker.stopped.is_set(),
+        )
 
     async def wait_until_ready(self) -> None:
         await self._workers.call("ping")
@@ -121,19 +138,19 @@ class Devices:
         size: int = 0,
         writable: Path | None = None,
         owner: int = 0,
-        device: int | None = None,
+        device: UblkDevice | None = None,
     ) -> AsyncIterator[Export]:
         """Read-only and through FUSE, unless told otherwise. The caller must hold the layers."""
         key = secrets.token_hex(8)
-        async with self._workers.lease() as worker:
-            access = {"writable": writable, "owner": owner, "device": device}
+        async with nullcontext(device.worker) if device else self._workers.lease() as worker:
+            access = {"writable": writable, "owner": owner, "device": device and device.number}
             opening = worker.call("open", key=key, layers=self._locations(layers), size=size, **access)
             fault = worker.faults[key] = Fault()
             try:
                 node = await despite_cancellation(opening)
                 try:
-                    path = worker.folder / str(node) if device is None else ublk.block_path(device)
-                    yield Export(path, worker, key, device, fault)
+                    path = ublk.block_path(device.number) if device else worker.folder / str(node)
+                    yield Export(path, worker, key, fault)
                 finally:
                     with suppress(StorageError):  # a dead worker has nothing open
                         await despite_cancellation(worker.call("close", key=key))
@@ -141,17 +158,17 @@ class Devices:
                 del worker.faults[key]
 
     @asynccontextmanager
-    async def _ublk_device(self, mark: int | None) -> AsyncIterator[int | None]:
-        if mark is None:
-            yield None
-            return
-        with storage_errors("add a ublk device"):
-            device = await in_thread(ublk.add_device, mark)
-        try:
-            yield device
-        finally:
-            with storage_errors("delete a ublk device"):
-                await despite_cancellation(in_thread(ublk.delete_device, device))
+    async def _ublk_device(self, size: int) -> AsyncIterator[UblkDevice]:
+        assert self._driver
+        async with self._workers.lease() as worker:
+            with storage_errors("add a ublk device"):
+                number = await in_thread(self._driver.add, self._mark)
+            try:
+                await despite_cancellation(worker.call("start_device", device=number, size=size))
+                yield UblkDevice(number, worker)
+            finally:
+                with storage_errors("delete a ublk device"):
+                    await despite_cancellation(in_thread(self._driver.delete, number))
 
     @asynccontextmanager
     async def disk(self, disk: Disk, owner: int, holder: Holder) -> AsyncIterator[AttachedDisk]:
@@ -159,10 +176,11 @@ class Devices:
         writable = f"{secrets.token_hex(12)}-0"
         holder.add_name(writable)
         async with (
-            self._reserved.lease(self._ublk_mark) as device,
+            self._started.lease(disk.size) if self.uses_ublk else nullcontext() as device,
             self.exported(disk.layers, disk.size, self._store.local_path(writable), owner, device) as export,
         ):
-            yield AttachedDisk(export, writable, self._store, holder)
+            is_remote = not all(location.path for location in self._locations(disk.layers))
+            yield AttachedDisk(export, writable, is_remote, self._store, holder)
 
     async def prefetch(self, snapshot: Snapshot) -> None:
         """Begin to fetch the chunks that its start is known to touch."""

@@ -37,6 +37,13 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "stack_has_changes": (c_int, c_void_p),
     "stack_seal": (c_int, c_void_p, c_char_p, _SOURCE, c_char_p),
     "stack_replace": (c_int, c_void_p, c_void_p),
+    "stack_set_mark": (None, c_void_p, c_char_p),
+    "ublk_add": (c_int, c_uint64),
+    "ublk_has_mark": (c_int, c_int, c_uint64),
+    "ublk_start": (c_int, c_int, c_uint64),
+    "ublk_attach": (c_int, c_int, c_void_p),
+    "ublk_delete": (c_int, c_int),
+    "ublk_delete_served": (None,),
     "fuse_start": (None, c_int),
     "fuse_add": (c_uint64, c_void_p, c_uint32),
     "fuse_remove": (None, c_uint64),
@@ -45,27 +52,39 @@ _MEANINGS = {
     errno.EINVAL: "the range is outside the device, or is not made of whole sectors",
     errno.ENODEV: "the stack is closed",
     errno.EMLINK: "the stack has as many layers as the format allows",
+    errno.EMEDIUMTYPE: "the layers describe a larger disk than was asked for",
     errno.EILSEQ: "its index is out of order",
     errno.ERANGE: "its index points outside its data",
 }
 
 
-def _checked(result: int, *_: object) -> int:
+class ReadDeferred(Exception):
+    """Raised by a file's `read`. The library answers with placeholders."""
+
+
+def _checked(result: int, function: Any, _: object) -> int:
     if result < 0:
-        raise OSError(-result, _MEANINGS.get(-result) or os.strerror(-result))
+        from_kernel = function.__name__.startswith("ublk_") and -result != errno.EMEDIUMTYPE
+        raise OSError(-result, (not from_kernel and _MEANINGS.get(-result)) or os.strerror(-result))
     return result
 
 
+def load_library(path: Path) -> ctypes.CDLL:
+    """Its calls let other threads run, and raise OSError."""
+    library = ctypes.CDLL(str(path))
+    for name, (result, *arguments) in _FUNCTIONS.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+        if result is c_int:
+            function.errcheck = _checked
+    return library
+
+
 class Engine:
-    """A process has one. Calls on `c` let other threads run, and raise OSError."""
+    """A process that serves stacks has one."""
 
     def __init__(self, library: Path) -> None:
-        self.c = ctypes.CDLL(str(library))
-        for name, (result, *arguments) in _FUNCTIONS.items():
-            function = getattr(self.c, name)
-            function.restype, function.argtypes = result, arguments
-            if result is c_int:
-                function.errcheck = _checked
+        self.c = load_library(library)
         self._handles = itertools.count(1)
         self._lent: dict[int, File] = {}
         # By stack: waits a little while the host's disk is full, and says whether to try again.
@@ -84,6 +103,8 @@ class Engine:
     def _read(self, handle: int, buffer: int, position: int, length: int) -> int:
         try:
             data = self._lent[handle].read(position, length)
+        except ReadDeferred:
+            return -errno.EINPROGRESS
         except Exception as error:  # one that got past here would count as a successful read
             log.warning("disk request failed", error=str(error))
             return -errno.EIO

@@ -71,6 +71,20 @@ class Compatibility:
 
 
 @frozen
+class DeferredRead:
+    """Sectors that the guest was waiting for at its pause. They must be in memory before it runs."""
+
+    disk: int
+    offset: int
+    length: int
+    memory_offset: int
+
+    @property
+    def memory_end(self) -> int:
+        return self.memory_offset + self.length
+
+
+@frozen
 class Memory:
     layers: Layers
     device_state: Blob
@@ -80,6 +94,9 @@ class Memory:
     of_template: bool = False  # its lowest layer is, so many sandboxes share that
     ballooned_mib: int = 0  # what the balloon controller had asked it for
     volumes: Mapping[str, str] = Factory(dict)  # the IDs of those that its kernel has mounted, by path
+    deferred_reads: tuple[DeferredRead, ...] = ()
+    # Of a template's: the offset and the length of each range that a start touches.
+    working_set: tuple[tuple[int, int], ...] = ()
 
 
 @frozen

@@ -14,6 +14,7 @@ from aenvd.errors import AenvError, DataLost, InvalidRequest, StorageError
 from aenvd.files import storage_errors
 from aenvd.snap.blobs import CHUNK_SIZE
 from aenvd.snap.cache import ChunkCache
+from aenvd.snap.engine import ReadDeferred
 
 _TRACED_CHUNKS = 2048
 _STREAK_BEFORE_READING_AHEAD = 4
@@ -35,6 +36,7 @@ class Reader:
 
     def __init__(self, seconds: float) -> None:
         self.touched: defaultdict[str, set[int]] = defaultdict(set)
+        self.defers = self.has_deferred = False  # reads that would wait
         self._seconds = seconds
         self._report: Callable[[str], None] | None = None
         self._abandoned = threading.Event()
@@ -68,17 +70,26 @@ class Reader:
         self._last_without_room = time.monotonic()
         return not self._abandoned.is_set()
 
+    def _back_off(self, seconds: float) -> None:
+        end = time.monotonic() + seconds
+        while not (self.defers or self._abandoned.is_set()) and (left := end - time.monotonic()) > 0:
+            self._abandoned.wait(min(left, 0.1))
+
     def wait_for(self, fetching: Future[bytes], again: Callable[[], Future[bytes]]) -> bytes:
         give_up, pause, last_fault = time.monotonic() + self._seconds, 0.05, "it has not answered"
         while not self._abandoned.is_set() and time.monotonic() < give_up:
-            if wait([fetching], timeout=0.1).done:
+            done = wait([fetching], timeout=0.1).done
+            if self.defers and (not done or fetching.exception()):
+                self.has_deferred = True
+                raise ReadDeferred
+            if done:
                 try:
                     return fetching.result()
                 except (DataLost, InvalidRequest) as error:
                     self._fail(str(error))
                 except AenvError as error:
                     last_fault = str(error)
-                self._abandoned.wait(pause)
+                self._back_off(pause)
                 fetching, pause = again(), min(2 * pause, _LONGEST_PAUSE)
         fetching.cancel()
         if self._abandoned.is_set() and time.monotonic() < give_up:

@@ -106,12 +106,6 @@ class Stack:
                     )
             undo.pop_all()
 
-    def read_into(self, offset: int, address: int, length: int) -> None:
-        self._c.stack_read(self.pointer, offset, address, length)
-
-    def write_from(self, offset: int, address: int, length: int) -> None:
-        self._c.stack_write(self.pointer, offset, address, length)
-
     def read(self, offset: int, length: int) -> bytes:
         self._c.stack_read(self.pointer, offset, buffer := ctypes.create_string_buffer(length), length)
         return buffer.raw

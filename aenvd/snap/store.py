@@ -163,6 +163,7 @@ class Store:
 
     async def publish(self, snapshot: Snapshot, holder: Holder) -> Snapshot:
         """Put the snapshot's local blobs in the repository. Returns it with their names there."""
+        assert not (snapshot.memory and snapshot.memory.deferred_reads)
         published = {}
         for blob in snapshot.blobs():
             if blob.is_local:
@@ -186,16 +187,22 @@ class Store:
         await in_thread(self.catalog.remember, key, derived, replacing=known.snapshot if known else None)
 
     async def derive(
-        self, key: str, holder: Holder, make: Callable[[], Awaitable[Snapshot]], owner: str | None = None
+        self,
+        key: str,
+        holder: Holder,
+        make: Callable[[], Awaitable[Snapshot]],
+        owner: str | None = None,
+        *,
+        instead_of: Snapshot | None = None,
     ) -> Snapshot:
-        """The snapshot that the repository has under `key`, made now if it has none.
+        """The snapshot that the repository has under `key`, made now if it has none but `instead_of`.
 
         If several nodes make one at once, all adopt the first. It is kept as long as `owner`, which
         defaults to its own top layer.
         """
         async with self._deriving.setdefault(key, trio.Lock()):
             known = await in_thread(self.catalog.recall, key)
-            if known and await self.pin(known.snapshot.blobs(), holder):
+            if known and known.snapshot != instead_of and await self.pin(known.snapshot.blobs(), holder):
                 return known.snapshot
             made = await self.publish(await make(), holder)
             derived = Derived(made, owner or made.disks[0].layers[-1].name)

@@ -1,20 +1,34 @@
 """One read-only file for all who ask for the same layers, so that they share its pages."""
 
+import math
+import os
 import secrets
-from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import trio
 from attrs import Factory, define
 
-from aenvd.files import storage_errors
+from aenvd.files import opened, storage_errors
 from aenvd.snap.devices import Devices, Export
 from aenvd.snap.manifest import Layers
 from aenvd.snap.store import Store
-from aenvd.tasks import despite_cancellation, in_thread
+from aenvd.tasks import despite_cancellation, in_abandoned_thread, in_thread
 
 _IDLE_VIEWS = 16
+_WARM_SECONDS = 2  # after their last use, a view's pages are taken to be still in the page cache
+# The kernel reads no more than a device's read-ahead window for one piece of advice, and this is the usual.
+_LONGEST_ADVICE = 128 << 10
+
+Ranges = Sequence[tuple[int, int]]  # each an offset and a length
+
+
+def _read_ahead(path: Path, ranges: Ranges) -> None:
+    with suppress(OSError), opened(path) as fd:
+        for offset, length in ranges:
+            for at in range(offset, offset + length, _LONGEST_ADVICE):
+                os.posix_fadvise(fd, at, min(offset + length - at, _LONGEST_ADVICE), os.POSIX_FADV_WILLNEED)
 
 
 @define
@@ -24,6 +38,8 @@ class _View:
     users: int = 0
     export: Export | None = None
     gaps: bytes | None = None
+    working_set: Ranges = ()
+    idle_since: float = -math.inf
     opening: trio.Lock = Factory(trio.Lock)
     undo: AsyncExitStack = Factory(AsyncExitStack)
 
@@ -76,6 +92,7 @@ class Views:
                 yield view.export
         finally:
             view.users -= 1
+            view.idle_since = trio.current_time()
             if not view.users and (view.broken or not view.kept or not view.export):
                 await self._close(layers, view)
             await self._evict()
@@ -86,6 +103,18 @@ class Views:
         if view.gaps is None:
             view.gaps = await self._devices.gaps(layers)
         return view.gaps
+
+    async def read_ahead(self, layers: Layers, working_set: Ranges) -> None:
+        """Bring in, all at once, the pages of a view that its user would otherwise fault on one by one.
+
+        Only a template has a working set, so the view remembers it for the sandboxes that resume over it.
+        """
+        if not (view := self._views.get(layers)) or not view.export:
+            return
+        view.working_set = working_set or view.working_set
+        may_be_cold = view.users == 1 and trio.current_time() - view.idle_since > _WARM_SECONDS
+        if may_be_cold and view.working_set:
+            await in_abandoned_thread(_read_ahead, view.export.path, view.working_set)
 
     @asynccontextmanager
     async def _unpacked(self, layers: Layers) -> AsyncIterator[Export]:

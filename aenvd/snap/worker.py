@@ -22,7 +22,6 @@ from aenvd.errors import AenvError, DiskFull, StorageError
 from aenvd.files import storage_errors
 from aenvd.heap import keep_heap_small
 from aenvd.log import configure_logs, log
-from aenvd.snap import ublk
 from aenvd.snap.blobs import CHUNK_SIZE
 from aenvd.snap.engine import Engine
 from aenvd.snap.layer import File, merge_layers, unpack_layers
@@ -48,7 +47,6 @@ class Worker:
         self._engine, self._sources, self._send = engine, Sources(config), send
         self._stall_limit = config.image.cache.remote_blocks.stall_limit_secs
         self._open: dict[str, _Open] = {}
-        self._devices: set[int] = set()
 
     def _open_files(self, layers: list[Any], undo: ExitStack, reader: Reader | None = None) -> list[File]:
         locations = [formats.from_plain(Location, layer) for layer in layers]
@@ -69,6 +67,10 @@ class Worker:
     def ping(self) -> None:
         pass
 
+    def start_device(self, device: int, size: int) -> None:
+        """Serve a ublk device until it is deleted. It reads as zeros until `open` gives it a stack."""
+        self._engine.c.ublk_start(device, size)
+
     def open(
         self, key: str, layers: list[Any], size: int, writable: str | None, owner: int, device: int | None
     ) -> int | None:
@@ -86,15 +88,23 @@ class Worker:
                 undo.callback(self._engine.c.fuse_remove, node)
             else:
                 node = None
-                undo.callback(ublk.UblkServer(device, stack).stop)
-                self._devices.add(device)
-                undo.callback(self._devices.discard, device)
+                self._engine.c.ublk_attach(device, stack.pointer)
             reader.serve_guest(self._stall_limit, lambda why: self._send({"broken": key, "why": why}))
             self._open[key] = _Open(stack, reader, undo.pop_all(), threading.Lock())
         return node
 
     def abandon_reads(self, key: str) -> None:
         self._open[key].reader.abandon()
+
+    def defer_reads(self, key: str, mark: str) -> None:
+        self._engine.c.stack_set_mark(self._open[key].stack.pointer, bytes.fromhex(mark))
+        self._open[key].reader.defers = True
+
+    def stop_deferring(self, key: str) -> bool:
+        """Whether any read was deferred."""
+        reader = self._open[key].reader
+        deferred, reader.defers, reader.has_deferred = reader.has_deferred, False, False
+        return deferred
 
     def close(self, key: str) -> None:
         self.abandon_reads(key)
@@ -147,13 +157,10 @@ class Worker:
 
     def _abandon(self) -> None:
         """If the daemon was killed, nobody else will delete its ublk devices until it is back."""
-        devices = list(self._devices)
         for key in list(self._open):
             with suppress(OSError, KeyError, StorageError):
                 self.close(key)
-        for device in devices:
-            with suppress(OSError):
-                ublk.delete_device(device)
+        self._engine.c.ublk_delete_served()
 
 
 def _answer(worker: Worker, request: dict[str, Any], send: Send) -> None:

@@ -8,7 +8,7 @@ import signal
 import stat
 import subprocess
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from aenvd.tasks import background, despite_cancellation, in_thread
 _CONSOLE_KEPT = 64 << 10
 _CONSOLE_PAUSE = 0.02
 _LAST_WORDS_WAIT = 0.5
-_TROUBLE = re.compile(r"^agent: |BUG: |RIP: |Kernel panic")
+_TROUBLE = re.compile(r"^agent: |^aenvd: |^map_memory: |BUG: |RIP: |Kernel panic")
 _PRIVATE = re.compile(rb"(?:RssAnon|VmSwap):\s*(\d+)")
 
 
@@ -51,6 +51,7 @@ class Jail:
         # Awaited once the VMM has been killed, to free it from whatever keeps it from exiting.
         self.after_kill: list[Callable[[], Awaitable[None]]] = []
         self.closing = ExitStack()  # what goes with the jail, once the VMM has
+        self.cgroup_entrances: Sequence[Path] = ()
         self._launcher, self._network_fd = launcher, network_fd
         self._steps = ["net", str(network_fd)]
         self._process: trio.Process | None = None
@@ -67,6 +68,7 @@ class Jail:
         return bool(self._process and self._process.poll() is None)
 
     def join_cgroups(self, entrances: Sequence[Path]) -> None:
+        self.cgroup_entrances = entrances
         self._steps[:0] = [word for entrance in entrances for word in ("cgroup", str(entrance))]
 
     def path(self, inner: str) -> Path:
@@ -102,6 +104,23 @@ class Jail:
                 binds.append((source, inner, read_only))
         linux.bind_in_namespace_of(self.pid, binds)
 
+    def bypass_page_cache(self, devices: Sequence[str]) -> None:
+        """Set O_DIRECT on block devices that the VMM has opened, as Firecracker has no option for that.
+
+        Otherwise each device would cache its own copy of the layers, and a capture would wait to flush it.
+        """
+        names, folder = {Path(device).name for device in devices}, f"/proc/{self.pid}/fd"
+        try:
+            for fd in os.listdir(folder) if names else ():
+                with suppress(FileNotFoundError):  # it has just closed that one
+                    if (name := os.readlink(f"{folder}/{fd}").rpartition("/")[2]) in names:
+                        linux.add_file_flags(self.pid, int(fd), os.O_DIRECT)
+                        names.remove(name)
+        except OSError as error:
+            raise VmError(f"could not set O_DIRECT on the VMM's drives: {error.strerror}") from error
+        if names:
+            raise VmError(f"the VMM has not opened {', '.join(sorted(names))}")
+
     def add_content(self, inner: str, content: bytes = b"") -> None:
         self._prepare(inner).write_bytes(content)
         self.path(inner).chmod(0o444)
@@ -135,8 +154,19 @@ class Jail:
         return (int(resident) - int(shared)) * mmap.PAGESIZE
 
     def private_memory(self) -> int:
-        """Likewise, with those in swap."""
+        """The bytes that the VMM has written to, whether in memory or in swap."""
         return sum(int(kib) << 10 for kib in _PRIVATE.findall(Path(f"/proc/{self.pid}/status").read_bytes()))
+
+    def faults(self) -> int:
+        """How many page faults the VMM has had, minor and major."""
+        fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
+        return int(fields[7]) + int(fields[9])
+
+    def abort(self, reason: str) -> None:
+        """Kill a VMM that cannot go on. The block that watches it raises VmmExited, with the reason."""
+        if self._process and self.is_alive:
+            self._console += f"\naenvd: {reason}\n".encode()
+            self._process.kill()
 
     @property
     def console(self) -> str:

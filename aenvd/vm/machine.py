@@ -3,6 +3,7 @@
 import platform
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from attrs import frozen
 from aenvd.config import VmmName
 from aenvd.vm.addresses import AGENT_PORT, LINK_NIC, PUBLIC_NIC
 from aenvd.vm.jail import File, Jail
+from aenvd.vm.memory import GuestMemory
 
 IS_X86 = platform.machine() == "x86_64"
 PACKED_DATA_START = 4096  # which leaves room for a header
@@ -34,6 +36,8 @@ _DAMON_RECLAIM = {
     "wmarks_low": 0,  # and never gives up
 }
 _REPORTING_ORDER = 3  # 32 KiB. At the usual 2 MiB, fragmentation hides much of the free memory.
+REPORTED_PIECE = 4096 << _REPORTING_ORDER
+_KVM_MODULES = ("kvm_amd", "kvm_intel", "kvm_pvm")
 
 
 @frozen
@@ -46,7 +50,7 @@ class Boot:
 
 @frozen
 class Patches:
-    """Ranges of memory to be taken from other files, or to be zeros. native/qemu_shim.c has the format."""
+    """Ranges of memory to be taken from other files, or to be zeros. native/patches.h has the format."""
 
     table: bytes = b""
     files: tuple[Path, ...] = ()
@@ -99,12 +103,20 @@ def kernel_arguments(boot: Boot, *extra: str) -> str:
     return " ".join([*words, "--", agent, *["init"] * boot.runs_init])
 
 
+@cache
+def kvm_traits() -> tuple[str, ...]:
+    """Firecracker's docs call a restore under another host kernel unstable. PVM is another hypervisor."""
+    return (platform.release(), *(name for name in _KVM_MODULES if Path("/sys/module", name).exists()))
+
+
 class Machine(ABC):
     """A running VM. Its methods raise VmError."""
 
+    memory: GuestMemory
+
     @abstractmethod
     async def pause(self) -> None:
-        """Stop the vCPUs."""
+        """Stop the vCPUs. This does not wait for the disks' requests, and `save` does."""
 
     @abstractmethod
     async def resume(self) -> None: ...
@@ -116,6 +128,10 @@ class Machine(ABC):
         The VM must be paused. The first two paths are inside the jail. After a success the caller must
         keep the pages, as they are not written again. After a failure the next save makes up for it.
         """
+
+    @abstractmethod
+    def distrust_dirty_log(self) -> None:
+        """Call it before writing to `memory`, so that the next save has those pages too."""
 
     @abstractmethod
     def save_estimate(self) -> int:
@@ -142,11 +158,22 @@ class Vmm(Hashable, Protocol):
     def takes_patches(self) -> bool: ...
 
     @property
+    def writes_diffs(self) -> bool:
+        """Whether its own process writes the changed pages at a save."""
+
+    @property
     def name(self) -> VmmName: ...
 
     @property
     def build(self) -> str:
         """Equal for two VMMs only if each can load what the other saved."""
+
+    @property
+    def traits(self) -> tuple[str, ...]:
+        """What else on this host shapes the memory of a guest that it boots."""
+
+    def for_build(self, build: str) -> "Vmm":
+        """The VMM that can load what `build` saved, if this node has kept one, and otherwise this."""
 
     @property
     def program(self) -> Path: ...

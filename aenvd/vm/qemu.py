@@ -23,7 +23,18 @@ from aenvd.files import MIB, opened, storage_errors
 from aenvd.tasks import Lines, deadline, in_thread
 from aenvd.vm.addresses import LINK_NIC, PUBLIC_NIC, mac_for
 from aenvd.vm.jail import File, Jail
-from aenvd.vm.machine import IS_X86, Boot, Diff, Launched, Machine, Restore, Shape, kernel_arguments
+from aenvd.vm.machine import (
+    IS_X86,
+    Boot,
+    Diff,
+    Launched,
+    Machine,
+    Restore,
+    Shape,
+    kernel_arguments,
+    kvm_traits,
+)
+from aenvd.vm.memory import GuestMemory, Region
 from aenvd.vm.pages import ChangedPages
 
 PROGRAM = f"qemu-system-{platform.machine()}"
@@ -46,18 +57,24 @@ class _Monitor:
         self._lines = Lines(self._stream)
         self._lock = trio.Lock()
         self._last_id = 0
+        self.is_behind = False  # the last command's reply has not been read
 
-    async def execute(self, command: str, **arguments: object) -> Any:
+    async def execute(self, command: str, *, until_event: str = "", **arguments: object) -> Any:
+        """Returns at its reply, or at that event if it comes first. A later command waits for this one."""
         async with self._lock:
             self._last_id += 1
+            self.is_behind = True
             request = json.dumps({"execute": command, "arguments": arguments, "id": self._last_id})
             try:
                 with deadline(_COMMAND_SECONDS, VmError(f"QEMU did not answer {command}")):
                     await self._stream.send_all(request.encode())
                     async for line in self._lines:
                         reply = json.loads(line)
+                        if reply.get("event") == until_event:
+                            return None
                         if reply.get("id") != self._last_id:
                             continue
+                        self.is_behind = False
                         if "error" in reply:
                             raise VmError(f"QEMU refused {command}: {reply['error']['desc']}")
                         return reply["return"]
@@ -67,11 +84,15 @@ class _Monitor:
 
 
 class _QemuMachine(Machine):
-    def __init__(self, monitor: _Monitor, pages: ChangedPages, memory_mib: int) -> None:
-        self._monitor, self._pages, self._memory_mib = monitor, pages, memory_mib
+    def __init__(self, monitor: _Monitor, memory: GuestMemory) -> None:
+        self.memory, self._monitor, self._pages = memory, monitor, ChangedPages(memory)
+        self._memory_mib = memory.size // MIB
 
     async def pause(self) -> None:
-        await self._monitor.execute("stop")
+        # A cancelled pause may have left its event unread, and that would be taken for this one's.
+        if self._monitor.is_behind:
+            await self._monitor.execute("query-status")
+        await self._monitor.execute("stop", until_event="STOP")  # the reply waits for the disks
 
     async def resume(self) -> None:
         await self._monitor.execute("cont")
@@ -81,6 +102,9 @@ class _QemuMachine(Machine):
         await self._monitor.execute("xen-save-devices-state", filename=state_file, live=False)
         with storage_errors("save the guest's memory"):
             return Diff(packed_file, await in_thread(self._pages.write, packed_file))
+
+    def distrust_dirty_log(self) -> None:
+        """There is none: pages are compared."""
 
     def save_estimate(self) -> int:
         return 0
@@ -131,8 +155,8 @@ class _LaunchedQemu:
                 await trio.SocketStream(self._incoming).send_all(restore.device_state)
             address = int.from_bytes(await _expect(self._gate, 8), sys.byteorder)
         await self._monitor.execute("qmp_capabilities")
-        size = self._shape.memory_mib
-        return _QemuMachine(self._monitor, ChangedPages(self._jail.pid, address, size * MIB), size)
+        region = Region(address, self._shape.memory_mib * MIB)
+        return _QemuMachine(self._monitor, GuestMemory(self._jail.pid, [region]))
 
 
 @contextmanager
@@ -157,6 +181,7 @@ class Qemu:
     shim: Path
     tsc_rate: Path
     takes_patches: bool = True
+    writes_diffs: bool = False
 
     @property
     def name(self) -> VmmName:
@@ -166,6 +191,13 @@ class Qemu:
     def build(self) -> str:
         # microvm has no versioned machine types, but a stable series keeps its device state.
         return f"{self.name} {self.version}"
+
+    @property
+    def traits(self) -> tuple[str, ...]:
+        return kvm_traits() if self.accelerated else ()
+
+    def for_build(self, build: str) -> "Qemu":
+        return self
 
     @classmethod
     async def find(cls, *, accelerated: bool, shim: Path, tsc_rate: Path) -> "Qemu":
@@ -208,6 +240,8 @@ class Qemu:
         for number, drive in enumerate(shape.drives):
             driver = "host_device" if drive.is_device else "file"
             access = "read-only=on" if drive.read_only else "discard=unmap"
+            if drive.is_device:
+                access += ",cache.direct=on"  # the layers are in the page cache already
             options += [
                 (
                     "-blockdev",

@@ -132,7 +132,9 @@ def test_the_agents_side_of_the_protocol(tmp_path):
 
 def test_layer_files(tmp_path):
     library = tmp_path / "blocks.so"
-    subprocess.run([*_GCC, "-shared", "-fPIC", "-o", library, *SOURCES.glob("snap/native/*.c")], check=True)
+    subprocess.run(
+        [*_GCC, "-shared", "-fPIC", "-o", library, *SOURCES.glob("snap/native/*.c"), "-luring"], check=True
+    )
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     command = [sys.executable, "-m", "tests.fuzz.layers", library, tmp_path]
     subprocess.run(

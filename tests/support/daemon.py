@@ -205,6 +205,10 @@ class Daemon(Server):
         self._idle = self._idle or leaks.inventory(self)
         return self
 
+    def forget_idle(self):
+        """Before a start after which it rightly holds other things, such as another memory for `base`."""
+        self._idle = None
+
     def vmm_pids(self):
         """Those of sandboxes. The pools' are ended first."""
         self.api.delete("/pools")

@@ -1,4 +1,4 @@
-/* The block workers' inner loop: stacks of layers, and their export through FUSE.
+/* The block workers' inner loop: stacks of layers, and their export through ublk and FUSE.
  *
  * Python opens and closes every file, and decides everything else (aenvd/snap/stack.py). Functions that
  * return an int give a negative errno on failure. docs/formats.md describes the layers and the log. */
@@ -75,6 +75,7 @@ void stack_release(struct stack *stack);
 uint64_t stack_size(const struct stack *stack);
 bool stack_is_writable(const struct stack *stack);
 int stack_read(struct stack *stack, uint64_t offset, uint8_t *buffer, uint64_t length);
+int stack_read_cached(struct stack *stack, uint64_t offset, uint8_t *buffer, uint64_t length);
 int stack_splice(struct stack *stack, uint64_t offset, int pipe, uint64_t length);
 int stack_write(struct stack *stack, uint64_t offset, const uint8_t *data, uint64_t length);
 int stack_discard(struct stack *stack, uint64_t offset, uint64_t length);

@@ -13,6 +13,7 @@
 #define MOST_LAYERS 255
 #define PACING_STEP (1u << 20)
 #define NEARLY_FULL (256u << 20)
+#define MARK_SIZE 16
 #define UNUSED_ENTRY ((1ULL << 50) - 1)
 
 /* Sealed layers with their indexes merged, so that a read costs the same at any depth. */
@@ -32,8 +33,10 @@ struct stack {
     struct writable top;
     struct source top_source;
     _Atomic uint64_t written;
+    uint8_t mark[MARK_SIZE]; /* of placeholders */
 };
 
+/* -EINPROGRESS: the read is deferred, and gets placeholders (aenvd/sandbox/deferred_reads.py). */
 typedef int reader(int64_t handle, uint8_t *buffer, uint64_t position, uint64_t length);
 typedef bool waiter(struct stack *stack); /* for room on the host's disk; false to give up */
 static reader *read_in_python;
@@ -196,6 +199,21 @@ static int read_source(struct source source, uint8_t *buffer, uint64_t position,
     return 0;
 }
 
+void stack_set_mark(struct stack *stack, const uint8_t *mark)
+{
+    memcpy(stack->mark, mark, MARK_SIZE);
+}
+
+static int write_placeholders(const struct stack *stack, uint8_t *buffer, uint64_t offset, uint64_t length)
+{
+    if ((offset | length) % SECTOR)
+        return -EINVAL;
+    memset(buffer, 0, length);
+    for (uint64_t done = 0; done < length; done += SECTOR)
+        memcpy(mempcpy(buffer + done, stack->mark, MARK_SIZE), &(uint64_t){offset + done}, sizeof offset);
+    return 0;
+}
+
 int stack_read(struct stack *stack, uint64_t offset, uint8_t *buffer, uint64_t length)
 {
     int error = lock_for_reading(stack, offset, length);
@@ -208,11 +226,40 @@ int stack_read(struct stack *stack, uint64_t offset, uint8_t *buffer, uint64_t l
             /* Outside the lock, so that a slow store holds up only the reads that need it. */
             pthread_rwlock_unlock(&stack->lock);
             int failed = read_source(source, buffer + done, tile.position, tile.length);
+            if (failed == -EINPROGRESS)
+                failed = write_placeholders(stack, buffer + done, tile.start, tile.length);
             error = lock_for_reading(stack, offset, length);
             error = failed ? failed : error;
         } else {
             error = read_source(source, buffer + done, tile.position, tile.length);
         }
+        done += tile.length;
+    }
+    return unlocked(stack, error);
+}
+
+static int read_cached(struct source source, uint8_t *buffer, uint64_t position, uint64_t length)
+{
+    if (source.fd < 0)
+        return -EAGAIN;
+    ssize_t count = preadv2(source.fd, &(struct iovec){buffer, length}, 1, position, RWF_NOWAIT);
+    /* Some filesystems, such as tmpfs, cannot say whether a read would wait. */
+    if (count < 0 && errno == EOPNOTSUPP)
+        return read_source(source, buffer, position, length);
+    return count == (ssize_t)length ? 0 : -EAGAIN;
+}
+
+/* -EAGAIN: some of the range is not in the host's page cache, so `stack_read` must wait for it. */
+int stack_read_cached(struct stack *stack, uint64_t offset, uint8_t *buffer, uint64_t length)
+{
+    int error = lock_for_reading(stack, offset, length);
+    for (uint64_t done = 0; !error && done < length;) {
+        struct source source;
+        struct extent tile = locate(stack, offset + done, length - done, &source);
+        if (tile.position == ZEROS)
+            memset(buffer + done, 0, tile.length);
+        else
+            error = read_cached(source, buffer + done, tile.position, tile.length);
         done += tile.length;
     }
     return unlocked(stack, error);

@@ -74,6 +74,8 @@ int main(int argc, char **argv)
     hold_lifeline();
     /* Under memory pressure the kernel should take one sandbox, not the daemon and so all of them. */
     write_text("/proc/self/oom_score_adj", "1000");
+    /* Huge pages would turn a guest's small write into 2 MiB of private memory. The program inherits this. */
+    check(prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0), "turn off", "huge pages");
     check(unshare(CLONE_NEWNS | CLONE_NEWIPC) || mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL), "unshare", "mounts");
     for (int i = 1; i + 1 < argc; i += 2) {
         const char *step = argv[i], *subject = argv[i + 1];

@@ -12,25 +12,20 @@
  * mount makes it fail rather than corrupt. */
 #define _GNU_SOURCE
 
+#include "patches.h"
+
 #include <linux/fcntl.h>
 #include <linux/mman.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/types.h>
 #include <unistd.h>
 
-#define MOST_FILES 253 /* that one message can carry */
 #define READ_WRITE 3
-
-struct patch {
-    uint64_t start, position; /* a position of 0 stands for zeros */
-    uint32_t length, file;    /* files count from 1 */
-};
 
 static int gate = -1, memory = -1, files[MOST_FILES];
 static size_t file_count;
@@ -41,12 +36,6 @@ static void check(long failed, const char *doing)
         fprintf(stderr, "shim: %s: %m\n", doing);
         _exit(125);
     }
-}
-
-/* Huge pages would turn a guest's small write into 2 MiB of private memory. */
-__attribute__((constructor)) static void use_small_pages(void)
-{
-    prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
 }
 
 static void wait_at_gate(void)

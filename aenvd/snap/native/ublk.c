@@ -1,0 +1,429 @@
+/* Exports stacks as block devices, through the kernel's ublk driver. It needs Linux 6.5.
+ *
+ * Each device has one queue and one thread, which answers whatever the host's page cache can. A read that
+ * would wait, for a disk or for a store, goes to a helper thread, and so holds up no other request.
+ *
+ * A request's data is copied with pread and pwrite on the device's character file. So a queue needs one
+ * buffer however deep it is, and an idle device costs almost no memory. */
+#include "blocks.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <liburing.h>
+#include <linux/capability.h>
+#include <linux/ublk_cmd.h>
+#include <poll.h>
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+/* Debian 12's headers are older than these. */
+#ifndef UBLK_F_USER_COPY
+#define UBLK_F_USER_COPY (1ULL << 7)
+#define UBLK_TAG_OFF 25
+#endif
+#define CONTROL_QUERY(number) _IOR('u', number, struct ublksrv_ctrl_cmd)
+#define CONTROL_COMMAND(number) _IOWR('u', number, struct ublksrv_ctrl_cmd)
+#define QUEUE_COMMAND(number) _IOWR('u', number, struct ublksrv_io_cmd)
+
+/* More than Firecracker has in flight on one drive, so reads that wait never take every tag. */
+#define DEPTH 128
+#define LARGEST_REQUEST (1u << 20)
+#define LONGEST_DISCARD (1u << 30)
+/* A request is copied in pieces of this size, which stay in the CPU's cache. */
+#define BUFFER_SIZE (128u << 10)
+#define HELPER_IDLE_SECONDS 10
+#define HELPERS_FINISHED DEPTH /* in place of a tag */
+
+struct slow_read {
+    struct slow_read *next;
+    struct queue *queue;
+    int result;
+};
+
+struct queue {
+    struct queue *next;
+    int device, fd, wake_fd;
+    uint64_t size;
+    struct stack *_Atomic stack; /* until it has one, the device reads as zeros */
+    const struct ublksrv_io_desc *requests; /* by tag */
+    struct slow_read slow_reads[DEPTH];     /* by tag */
+    struct slow_read *finished;             /* under `helpers_lock` */
+    struct io_uring ring;
+    uint8_t *buffer;
+};
+
+static pthread_mutex_t queues_lock = PTHREAD_MUTEX_INITIALIZER;
+static struct queue *queues;
+
+static pthread_mutex_t helpers_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t helper_wanted = PTHREAD_COND_INITIALIZER;
+static struct slow_read *unclaimed;
+static int idle_helpers; /* less those that an unclaimed read is about to take */
+
+static void prepare_command(struct io_uring_sqe *entry, int fd, uint32_t command, const void *body, size_t size)
+{
+    io_uring_prep_rw(IORING_OP_URING_CMD, entry, fd, NULL, 0, 0);
+    entry->cmd_op = command;
+    memcpy((uint8_t *)entry + offsetof(struct io_uring_sqe, cmd), body, size);
+}
+
+static int control(uint32_t command, int device, void *buffer, uint16_t length, uint64_t argument)
+{
+    struct ublksrv_ctrl_cmd body = {
+        .dev_id = device, .queue_id = -1, .len = length, .addr = (uintptr_t)buffer, .data = {argument}};
+    struct io_uring ring;
+    struct io_uring_cqe *completion = NULL;
+    int fd = open("/dev/ublk-control", O_RDWR | O_CLOEXEC);
+    if (fd < 0)
+        return -errno;
+    int result = io_uring_queue_init(1, &ring, IORING_SETUP_SQE128);
+    if (!result) {
+        prepare_command(io_uring_get_sqe(&ring), fd, command, &body, sizeof body);
+        result = io_uring_submit(&ring);
+        while ((result > 0 || result == -EINTR) && (result = io_uring_wait_cqe(&ring, &completion)))
+            continue;
+        result = completion ? completion->res : result;
+        io_uring_queue_exit(&ring);
+    }
+    close(fd);
+    return result;
+}
+
+/* Returns once nothing has the device open. Any process may call it. */
+int ublk_delete(int device)
+{
+    return control(CONTROL_COMMAND(UBLK_CMD_DEL_DEV), device, NULL, 0, 0);
+}
+
+/* Returns the new device's number. The kernel keeps `mark` with it, so that it can be found after a crash. */
+int ublk_add(uint64_t mark)
+{
+    struct ublksrv_ctrl_dev_info info = {.nr_hw_queues = 1, .queue_depth = DEPTH, .max_io_buf_bytes = LARGEST_REQUEST,
+                                         .dev_id = -1, .flags = UBLK_F_USER_COPY, .ublksrv_flags = mark};
+    int error = control(CONTROL_COMMAND(UBLK_CMD_ADD_DEV), -1, &info, sizeof info, 0);
+    if (!error && !(info.flags & UBLK_F_USER_COPY)) { /* the kernel drops the flags that it does not know */
+        ublk_delete(info.dev_id);
+        return -EOPNOTSUPP;
+    }
+    return error ? error : (int)info.dev_id;
+}
+
+int ublk_has_mark(int device, uint64_t mark)
+{
+    struct ublksrv_ctrl_dev_info info;
+    int error = control(CONTROL_QUERY(UBLK_CMD_GET_DEV_INFO), device, &info, sizeof info, 0);
+    return error ? error : info.ublksrv_flags == mark;
+}
+
+/* Returns the request's length, or a negative errno. */
+static int transfer(struct queue *queue, int tag, uint8_t *buffer, bool may_wait)
+{
+    const struct ublksrv_io_desc *request = &queue->requests[tag];
+    struct stack *stack = queue->stack;
+    uint64_t offset = request->start_sector * SECTOR, length = (uint64_t)request->nr_sectors * SECTOR;
+    off_t data = UBLKSRV_IO_BUF_OFFSET + ((off_t)tag << UBLK_TAG_OFF);
+    for (uint64_t done = 0; done < length; done += BUFFER_SIZE) {
+        ssize_t piece = length - done < BUFFER_SIZE ? length - done : BUFFER_SIZE;
+        int error = 0;
+        if (ublksrv_get_op(request) == UBLK_IO_OP_WRITE) {
+            error = !stack || pread(queue->fd, buffer, piece, data + done) != piece
+                        ? -EIO
+                        : stack_write(stack, offset + done, buffer, piece);
+        } else {
+            if (stack)
+                error = (may_wait ? stack_read : stack_read_cached)(stack, offset + done, buffer, piece);
+            else
+                memset(buffer, 0, piece);
+            if (!error && pwrite(queue->fd, buffer, piece, data + done) != piece)
+                error = -EIO;
+        }
+        if (error)
+            return error;
+    }
+    return length;
+}
+
+/* Called with `helpers_lock`. Returns NULL once the helper has had nothing to do for a while. */
+static struct slow_read *claim_read(void)
+{
+    struct timespec limit;
+    clock_gettime(CLOCK_REALTIME, &limit);
+    limit.tv_sec += HELPER_IDLE_SECONDS;
+    while (!unclaimed)
+        if (pthread_cond_timedwait(&helper_wanted, &helpers_lock, &limit) && !unclaimed)
+            return NULL;
+    struct slow_read *read = unclaimed;
+    unclaimed = read->next;
+    return read;
+}
+
+static uint8_t *new_buffer(void)
+{
+    void *buffer = mmap(NULL, BUFFER_SIZE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return must(buffer == MAP_FAILED ? NULL : buffer);
+}
+
+static void *help(void *unused)
+{
+    uint8_t *buffer = new_buffer();
+    pthread_mutex_lock(&helpers_lock);
+    for (struct slow_read *read; (read = claim_read());) {
+        struct queue *queue = read->queue;
+        pthread_mutex_unlock(&helpers_lock);
+        read->result = transfer(queue, read - queue->slow_reads, buffer, true);
+        pthread_mutex_lock(&helpers_lock);
+        /* Under the lock, as the queue may be freed once its thread has taken the read back. */
+        if (!queue->finished)
+            eventfd_write(queue->wake_fd, 1);
+        read->next = queue->finished;
+        queue->finished = read;
+        idle_helpers++;
+    }
+    idle_helpers--;
+    pthread_mutex_unlock(&helpers_lock);
+    munmap(buffer, BUFFER_SIZE);
+    return unused;
+}
+
+static int start_thread(void *(*function)(void *), void *argument)
+{
+    pthread_t thread;
+    int error = pthread_create(&thread, NULL, function, argument);
+    return error ? -error : -pthread_detach(thread);
+}
+
+/* False if no helper is idle and none can be started. */
+static bool pass_to_helper(struct queue *queue, int tag)
+{
+    pthread_mutex_lock(&helpers_lock);
+    if (!idle_helpers && !start_thread(help, NULL))
+        idle_helpers++;
+    bool passed = idle_helpers > 0;
+    if (passed) {
+        idle_helpers--;
+        queue->slow_reads[tag] = (struct slow_read){unclaimed, queue, 0};
+        unclaimed = &queue->slow_reads[tag];
+    }
+    pthread_mutex_unlock(&helpers_lock);
+    pthread_cond_signal(&helper_wanted);
+    return passed;
+}
+
+static void send_command(struct queue *queue, uint32_t number, int tag, int result)
+{
+    struct io_uring_sqe *entry = io_uring_get_sqe(&queue->ring);
+    struct ublksrv_io_cmd body = {.tag = tag, .result = result};
+    prepare_command(entry, queue->fd, QUEUE_COMMAND(number), &body, sizeof body);
+    io_uring_sqe_set_data64(entry, tag);
+}
+
+static void answer(struct queue *queue, int tag)
+{
+    const struct ublksrv_io_desc *request = &queue->requests[tag];
+    struct stack *stack = queue->stack;
+    int result = -EOPNOTSUPP;
+    switch (ublksrv_get_op(request)) {
+    case UBLK_IO_OP_READ:
+        result = transfer(queue, tag, queue->buffer, false);
+        if (result == -EAGAIN && pass_to_helper(queue, tag))
+            return;
+        if (result == -EAGAIN)
+            result = transfer(queue, tag, queue->buffer, true);
+        break;
+    case UBLK_IO_OP_WRITE:
+        result = transfer(queue, tag, queue->buffer, true);
+        break;
+    case UBLK_IO_OP_DISCARD: case UBLK_IO_OP_WRITE_ZEROES:
+        result = stack ? stack_discard(stack, request->start_sector * SECTOR, (uint64_t)request->nr_sectors * SECTOR)
+                       : -EIO;
+    }
+    send_command(queue, UBLK_IO_COMMIT_AND_FETCH_REQ, tag, result);
+}
+
+static void watch_helpers(struct queue *queue)
+{
+    struct io_uring_sqe *entry = io_uring_get_sqe(&queue->ring);
+    io_uring_prep_poll_add(entry, queue->wake_fd, POLLIN);
+    io_uring_sqe_set_data64(entry, HELPERS_FINISHED);
+}
+
+/* The kernel takes a result only from the thread that fetched the request. */
+static void commit_slow_reads(struct queue *queue)
+{
+    eventfd_t count;
+    eventfd_read(queue->wake_fd, &count);
+    pthread_mutex_lock(&helpers_lock);
+    for (; queue->finished; queue->finished = queue->finished->next)
+        send_command(queue, UBLK_IO_COMMIT_AND_FETCH_REQ, queue->finished - queue->slow_reads, queue->finished->result);
+    pthread_mutex_unlock(&helpers_lock);
+    watch_helpers(queue);
+}
+
+/* Until the device is deleted, which fails the fetch of each tag. */
+static void serve(struct queue *queue)
+{
+    watch_helpers(queue);
+    for (int live_tags = DEPTH; live_tags;) {
+        int result = io_uring_submit_and_wait(&queue->ring, 1);
+        if (result < 0 && result != -EINTR)
+            usleep(1000); /* the kernel is short of memory, and the entries are still queued */
+        unsigned head, seen = 0;
+        struct io_uring_cqe *completion;
+        io_uring_for_each_cqe(&queue->ring, head, completion) {
+            seen++;
+            if (completion->user_data == HELPERS_FINISHED)
+                commit_slow_reads(queue);
+            else if (completion->res < 0)
+                live_tags--;
+            else
+                answer(queue, completion->user_data);
+        }
+        io_uring_cq_advance(&queue->ring, seen);
+    }
+}
+
+/* In this thread alone. The kernel then never scans the device for partitions. */
+static int drop_admin_capability(void)
+{
+    struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3, 0};
+    struct __user_cap_data_struct sets[2];
+    if (syscall(SYS_capget, &header, sets))
+        return -errno;
+    sets[0].effective &= ~(1u << CAP_SYS_ADMIN);
+    return syscall(SYS_capset, &header, sets) ? -errno : 0;
+}
+
+static int open_queue(struct queue *queue)
+{
+    char path[32];
+    snprintf(path, sizeof path, "/dev/ublkc%d", queue->device);
+    if ((queue->fd = open(path, O_RDWR | O_CLOEXEC)) < 0 ||
+        (queue->wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)) < 0)
+        return -errno;
+    queue->requests = mmap(NULL, DEPTH * sizeof *queue->requests, PROT_READ, MAP_SHARED, queue->fd, 0);
+    if (queue->requests == MAP_FAILED)
+        return -errno;
+    unsigned flags = IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN | IORING_SETUP_SUBMIT_ALL;
+    int error = io_uring_queue_init(DEPTH + 1, &queue->ring, flags);
+    if (error) {
+        queue->ring.ring_fd = -1;
+        return error;
+    }
+    if ((error = drop_admin_capability()))
+        return error;
+    for (int tag = 0; tag < DEPTH; tag++)
+        send_command(queue, UBLK_IO_FETCH_REQ, tag, -1);
+    int submitted = io_uring_submit(&queue->ring);
+    struct io_uring_cqe *refusal;
+    if (submitted != DEPTH)
+        return submitted < 0 ? submitted : -ENOMEM;
+    return io_uring_peek_cqe(&queue->ring, &refusal) ? 0 : refusal->res;
+}
+
+static void close_queue(struct queue *queue)
+{
+    if (queue->ring.ring_fd >= 0)
+        io_uring_queue_exit(&queue->ring);
+    if (queue->requests != MAP_FAILED)
+        munmap((void *)queue->requests, DEPTH * sizeof *queue->requests);
+    close(queue->wake_fd);
+    close(queue->fd);
+    if (queue->stack)
+        stack_release(queue->stack);
+    munmap(queue->buffer, BUFFER_SIZE);
+    free(queue);
+}
+
+/* Called with `queues_lock`. */
+static struct queue **find(int device)
+{
+    struct queue **link = &queues;
+    while (*link && (*link)->device != device)
+        link = &(*link)->next;
+    return link;
+}
+
+struct start {
+    int device, error;
+    uint64_t size;
+    sem_t done;
+};
+
+static void *run_queue(void *argument)
+{
+    struct start *start = argument;
+    struct queue *queue = must(malloc(sizeof *queue));
+    *queue = (struct queue){.device = start->device, .fd = -1, .wake_fd = -1, .size = start->size,
+                            .requests = MAP_FAILED, .ring.ring_fd = -1, .buffer = new_buffer()};
+    int error = start->error = open_queue(queue);
+    if (!error) {
+        pthread_mutex_lock(&queues_lock);
+        *find(queue->device) = queue;
+        pthread_mutex_unlock(&queues_lock);
+    }
+    sem_post(&start->done);
+    if (!error) {
+        serve(queue);
+        pthread_mutex_lock(&queues_lock);
+        *find(queue->device) = queue->next;
+        pthread_mutex_unlock(&queues_lock);
+    }
+    close_queue(queue); /* only now can the kernel give the device's number to another */
+    return NULL;
+}
+
+/* Serves a device from `ublk_add`, in this process, until it is deleted. */
+int ublk_start(int device, uint64_t size)
+{
+    /* No volatile cache is declared, as a write is acknowledged only once a flush would be. */
+    struct ublk_params parameters = {
+        .len = sizeof parameters,
+        .types = UBLK_PARAM_TYPE_BASIC | UBLK_PARAM_TYPE_DISCARD,
+        .basic = {.logical_bs_shift = 9, .physical_bs_shift = 12, .io_opt_shift = 12, .io_min_shift = 9,
+                  .max_sectors = LARGEST_REQUEST / SECTOR, .dev_sectors = size / SECTOR},
+        .discard = {.discard_granularity = 4096, .max_discard_sectors = LONGEST_DISCARD / SECTOR,
+                    .max_write_zeroes_sectors = LONGEST_DISCARD / SECTOR, .max_discard_segments = 1}};
+    struct start start = {.device = device, .size = size};
+    sem_init(&start.done, 0, 0);
+    int error = control(CONTROL_COMMAND(UBLK_CMD_SET_PARAMS), device, &parameters, sizeof parameters, 0);
+    if (error || (error = start_thread(run_queue, &start)))
+        return error;
+    while (sem_wait(&start.done))
+        continue;
+    return start.error ? start.error : control(CONTROL_COMMAND(UBLK_CMD_START_DEV), device, NULL, 0, getpid());
+}
+
+/* Gives a started device its content, for good. -EMEDIUMTYPE: the two differ in size. */
+int ublk_attach(int device, struct stack *stack)
+{
+    pthread_mutex_lock(&queues_lock);
+    struct queue *queue = *find(device);
+    int error = !queue ? -ENXIO : queue->stack ? -EBUSY : queue->size != stack_size(stack) ? -EMEDIUMTYPE : 0;
+    if (!error) {
+        stack_hold(stack);
+        queue->stack = stack;
+    }
+    pthread_mutex_unlock(&queues_lock);
+    return error;
+}
+
+/* Deletes the devices that this process serves. */
+void ublk_delete_served(void)
+{
+    for (int device = 0; device >= 0;) {
+        pthread_mutex_lock(&queues_lock);
+        device = queues ? queues->device : -1;
+        pthread_mutex_unlock(&queues_lock);
+        if (device >= 0 && ublk_delete(device))
+            return;
+    }
+}

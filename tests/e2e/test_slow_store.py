@@ -1,0 +1,136 @@
+"""One read waits for S3, and all else goes on."""
+
+import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+from e2b import Sandbox
+
+from aenvd.client import Branches
+from tests.support.daemon import PATIENCE, SMALL_GUESTS, eventually
+from tests.support.guests import assert_counting, count, sh, start_counter
+from tests.support.images import SMALL, build, busybox, digest, entry, publish, tar
+from tests.support.relay import Relay, serving
+from tests.support.services import oss_settings
+
+_chance = random.Random(1)
+_HELD = b"replies with this are held"
+# The margins keep the held part out of the chunks that other files share.
+_SLOW = b"".join(
+    (_HELD if 256 <= number < 384 else b"").ljust(32) + _chance.randbytes(4064) for number in range(640)
+)
+_FILES = {"slow": _SLOW, "other": _chance.randbytes(1 << 20), "www/index.html": b"served"}
+_DEFERRED = "a pause deferred reads"
+
+
+class _SelectiveRelay(Relay):
+    def __init__(self, port):
+        super().__init__(port)
+        self.released, self.holding = threading.Event(), threading.Event()
+
+    def meddle(self, data, is_reply, connection):
+        if is_reply and _HELD in data:
+            self.holding.set()
+            self.released.wait()
+        return data
+
+
+def _checksum(box, name):
+    return f"sha256:{sh(box, f'sha256sum < {name}').split()[0]}"
+
+
+def _start_slow_read(relay, box, how):
+    relay.holding.clear()
+    command = f"dd if=/slow {how} | sha256sum > /dev/shm/draft && mv /dev/shm/draft /dev/shm/sum"
+    box.commands.run(command, background=True, timeout=0)
+    eventually(relay.holding.is_set)
+    # The store may be asked ahead of the guest, so wait until the guest has got that far.
+    eventually(
+        lambda: (
+            sh(box, "cat /sys/block/vda/inflight; sleep 1; cat /sys/block/vda/inflight")
+            .split()[::2]
+            .count("0")
+            == 0
+        )
+    )
+
+
+def _assert_read_whole(box):
+    eventually(lambda: box.files.exists("/dev/shm/sum"))
+    assert f"sha256:{box.files.read('/dev/shm/sum').split()[0]}" == digest(_SLOW)
+
+
+@pytest.fixture(scope="module")
+def bucket(s3):
+    with serving(_SelectiveRelay(s3.port)) as relay:
+        yield relay, s3.new_repository(relay.port)
+
+
+@pytest.fixture
+def remote(bucket, registry, new_daemon):
+    """A daemon with a sandbox whose image is in S3, and the relay that holds back one of its files."""
+    relay, repository = bucket
+    relay.released.set()
+    daemon = new_daemon({**oss_settings(repository), **SMALL_GUESTS})
+    if "will stall its guest's network" in daemon.log_path.read_text():
+        pytest.skip("before 1.15, Firecracker can use only its Sync engine, which serves one read at a time")
+    image = publish(registry, "slow", busybox(), tar(*(entry(*file) for file in _FILES.items())))
+    build(daemon, "slow", SMALL, fromImage=image)
+    for chunk in (daemon.home / "snapshot-local-cache/chunks").glob("?/*"):
+        if _HELD in chunk.read_bytes():
+            chunk.unlink()
+    relay.released.clear()
+    yield daemon, Sandbox.create("slow", timeout=3600), relay
+    relay.released.set()
+
+
+def test_a_waiting_read_holds_up_no_request_port_or_pause(remote):
+    daemon, box, relay = remote
+    box.commands.run("httpd -f -p 8000 -h /www", background=True, timeout=0)
+    start_counter(box)
+    _start_slow_read(relay, box, "bs=64k")
+
+    assert _checksum(box, "/other") == digest(_FILES["other"])
+    assert sh(box, "echo written > /new; fsync /new || sync; cat /new") == "written"
+    port = {"E2b-Sandbox-Id": box.sandbox_id, "E2b-Sandbox-Port": "8000"}
+    assert httpx.get(daemon.url, headers=port, timeout=PATIENCE).text == "served"
+    reached = count(box)
+    assert not box.files.exists("/dev/shm/sum")
+    assert box.pause()
+    assert _DEFERRED in daemon.log_path.read_text()
+
+    # Whatever starts from that pause has the real sectors, where the pause left placeholders.
+    relay.released.set()
+    checkpoint = Branches(box).checkpoint()
+    _assert_read_whole(box.connect(timeout=3600))
+    assert_counting(box, reached)
+    route, source = f"/sandboxes/{box.sandbox_id}/snapshots", {"checkpointID": checkpoint.id}
+    _assert_read_whole(Sandbox.create(daemon.api.post(route, json=source).json()["snapshotID"]))
+    daemon.restart()
+    Branches(box).rollback(checkpoint)
+    _assert_read_whole(box)
+    box.pause()
+    assert _checksum(box.connect(), "/slow") == digest(_SLOW)
+
+
+def test_a_pause_that_fails_after_deferring_leaves_the_guest_whole(remote):
+    daemon, box, relay = remote
+    # These reads cover only parts of pages.
+    _start_slow_read(relay, box, "bs=1536 iflag=direct")
+    aside = daemon.layers.rename(daemon.layers.with_name("aside"))
+    with ThreadPoolExecutor() as pool:
+        try:
+            pausing = pool.submit(daemon.api.post, f"/sandboxes/{box.sandbox_id}/pause")
+            eventually(lambda: _DEFERRED in daemon.log_path.read_text())
+        finally:
+            relay.released.set()
+        try:
+            assert pausing.result().status_code == 500
+        finally:
+            aside.rename(daemon.layers)
+    assert len(daemon.take_errors()) == 1
+    _assert_read_whole(box)
+    box.pause()
+    assert _checksum(box.connect(), "/slow") == digest(_SLOW)
