@@ -1,7 +1,6 @@
 """What each earlier release stored opens in this one. It needs the git history."""
 
 import subprocess
-from pathlib import Path
 
 import pytest
 from e2b import Sandbox, Volume
@@ -11,9 +10,7 @@ from tests.support import marks
 from tests.support.daemon import AENVD, SMALL_GUESTS, Daemon
 from tests.support.guests import assert_counting, sh, start_counter
 from tests.support.images import build
-
-# The last shows that this test can still store things with the commit that will be the next release.
-RELEASES = ["5c64db9", "00b4f99", "HEAD"]
+from tests.support.releases import RELEASES, unpack
 
 
 def _store_things(daemon):
@@ -37,13 +34,10 @@ def _store_things(daemon):
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.long
 def test_what_it_stored_opens(release, tmp_path, monkeypatch):
-    archive = subprocess.check_output(["git", "archive", release], cwd=Path(__file__).parents[2])
     (source := tmp_path / "source").mkdir()
-    subprocess.run(["tar", "-xC", source], input=archive, check=True)
-    (source / "aenvd/__init__.py").write_text(f"__version__ = {release!r}")
     daemon = Daemon(tmp_path / "home", SMALL_GUESTS)
     daemon.use_in_sdk(monkeypatch)
-    daemon.command = ["env", f"--chdir={source}", f"PYTHONPATH={source}", *AENVD, "serve"]
+    daemon.command = [*unpack(release, source), "serve"]
     try:
         box, disk_only = _store_things(daemon.start())
         assert daemon.api.get("/nodes").json()[0]["version"] == release  # so it really was that release

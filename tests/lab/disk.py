@@ -9,7 +9,6 @@ import sysconfig
 from pathlib import Path
 
 from aenvd.image.debian import make_filesystem
-from aenvd.sandbox.kit import Kit
 from tests.support.prepare import CACHE, DEPS, FIRECRACKER
 
 PROJECT = Path(__file__).resolve().parents[2]
@@ -48,11 +47,13 @@ def _add_programs(root):
 
 
 def _add_deps(deps):
-    for part in DEPS.iterdir():
-        if part.is_dir() and (not part.name.startswith(("kit-", "tmp")) or part == Kit.find(DEPS).folder):
-            _add(part, deps / part.name)
-        elif part.suffix == ".tar":
-            (deps / part.name).symlink_to(part)
+    # Earlier releases' kits too. They are mostly links to the same files, which one `cp` keeps as links.
+    parts = [part for pattern in ("kit-*", "debian-*", "console") for part in DEPS.glob(pattern)]
+    as_links = ["--link"] if deps.stat().st_dev == DEPS.stat().st_dev else []
+    whole = [part for part in parts if part.suffix != ".draft"]
+    subprocess.run(["cp", "--archive", *as_links, *whole, deps], check=True)
+    for layer in DEPS.glob("*.tar"):
+        (deps / layer.name).symlink_to(layer)
 
 
 def make_disk(folder, script, variables):

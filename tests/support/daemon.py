@@ -24,7 +24,8 @@ SMALL_GUESTS = {"machine.vcpu_count": 1, "machine.mem_size_mib": 256}
 _FOR_THE_LAB = {
     **SMALL_GUESTS,
     "machine.kernel_args": LEAN_KERNEL,
-    "block.worker_stall_limit_secs": PATIENCE,
+    # The first release lacks this key, and only a lab on the host's clock needs it.
+    **({"block.worker_stall_limit_secs": PATIENCE} if "AENVD_TEST_PATIENCE" in os.environ else {}),
     "pool.low_watermark": 1,
     "pool.high_watermark": 1,
     "pool.sandboxes.high_watermark": 1,

@@ -23,10 +23,11 @@ from aenvd.image.kernel import modules_in_load_order
 from aenvd.image.kit import set_up
 from aenvd.image.tools import download, run, step
 from aenvd.image.web_assets import fetch_web_assets
+from tests.support.releases import build_kits
 
 CACHE = Path(os.environ.get("AENVD_TEST_CACHE", "/var/cache/aenvd-tests"))
 DEPS = CACHE / "deps"
-LAB_KERNEL = CACHE / "lab-kernel-2"
+LAB_KERNEL = CACHE / "lab-kernel-3"
 SEAWEEDFS = CACHE / "seaweedfs-4.18"
 # Debian with Docker and systemd, as layer.tar.zst.
 SYSTEM_IMAGE = CACHE / "system-image-1"
@@ -57,7 +58,7 @@ _NODE = {
 }
 _SYSTEM_PACKAGES = "docker.io,docker-cli,iptables,busybox-static,libcap2-bin,systemd,systemd-sysv"
 _LAB_MODULES = """virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 kvm_amd ublk_drv fuse tun veth
-    loop nf_tables nft_ct nft_chain_nat nft_masq nft_reject_inet"""
+    loop nf_tables nft_ct nft_chain_nat nft_nat nft_masq nft_reject_inet"""
 
 
 @contextmanager
@@ -149,7 +150,7 @@ def everything(*, for_long_tests=False):
     wanted |= {FIRECRACKER: _fetch_firecracker, LAB_KERNEL: _fetch_lab_kernel} if IS_X86 else {}
     DEPS.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(3) as pool:
-        jobs = [pool.submit(system_layer, DEPS)] if for_long_tests else []
+        jobs = [pool.submit(system_layer, DEPS), pool.submit(build_kits, DEPS)] if for_long_tests else []
         jobs += [pool.submit(set_up, config)]
         jobs += [pool.submit(provide, *each) for each in wanted.items() if not each[0].exists()]
     for job in jobs:
