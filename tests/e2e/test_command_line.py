@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox
 
-from tests.support.daemon import AENVD, PATIENCE, free_port
+from tests.support.daemon import AENVD, PATIENCE, VMM, free_port
 from tests.support.guests import sh
-from tests.support.prepare import DEPS
+from tests.support.prepare import DEPS, FIRECRACKER
 
 PROJECT = Path(__file__).parents[2]
 
@@ -110,9 +110,12 @@ def test_doctor_advises_on_the_host_only_where_kvm_may_be_used(environment, vmm,
 
 
 def test_the_run_script_prints_exports_that_work(environment, monkeypatch, tmp_path):
-    # Without KVM, `auto` has only emulation left.
-    command = [PROJECT / "scripts/run"]
-    command = _hiding("/dev/kvm", *command) if Path("/dev/kvm").exists() else command
+    command, chosen = [PROJECT / "scripts/run"], "firecracker" if VMM == "firecracker" else "qemu-tcg"
+    if chosen == "firecracker":  # which the tests have no network to download
+        (tmp_path / "config").mkdir()
+        (tmp_path / "config/config.toml").write_text(f'firecracker.binary_path = "{FIRECRACKER}/firecracker"')
+    elif Path("/dev/kvm").exists():  # without it, `auto` has only emulation left
+        command = _hiding("/dev/kvm", *command)
     environment["AENV_VMM"] = "auto"
     with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -125,5 +128,5 @@ def test_the_run_script_prints_exports_that_work(environment, monkeypatch, tmp_p
         finally:
             process.send_signal(signal.SIGINT)
     assert process.returncode == 0
-    assert '"vmm":"qemu-tcg"' in (tmp_path / "vmm-choice.json").read_text()
+    assert f'"vmm":"{chosen}"' in (tmp_path / "vmm-choice.json").read_text()
     assert os.environ["E2B_API_KEY"] == (tmp_path / "secrets/api-key").read_text().strip()

@@ -3,13 +3,14 @@
 import os
 from pathlib import Path
 
+import pytest
 from e2b import Sandbox
 
 from aenvd.client import Branches
 from tests.support import leaks
 from tests.support.daemon import DISKS, VMM, eventually
 from tests.support.guests import assert_counting, count, read_from_disk, sh, start_counter, write_random
-from tests.support.prepare import IN_LAB
+from tests.support.prepare import IN_LAB, firecracker_version
 
 # In MiB. A guest's kernel will not part with its reserves.
 _MOST_OF_MEMORY = 116 if IN_LAB else 800
@@ -119,6 +120,18 @@ def test_the_balloon_gives_memory_back_to_the_host(daemon, box):
     sh(box, "rm /dev/shm/fill")
     _balloon(daemon, box, _MOST_OF_MEMORY)
     eventually(lambda: leaks.memory_bytes(pid, "RssAnon") < full - (40 << 20))
+
+
+def test_memory_that_a_guest_frees_goes_back_to_the_host_unasked(daemon):
+    if VMM == "firecracker" and firecracker_version() < (1, 14):
+        pytest.skip("Firecracker has no free page reporting before 1.14")
+    box = Sandbox.create(timeout=3600)
+    [pid] = daemon.vmm_pids()
+    sh(box, "dd if=/dev/zero of=/dev/shm/fill bs=1M count=80 status=none")
+    full = leaks.memory_bytes(pid, "RssAnon")
+    sh(box, "rm /dev/shm/fill")
+    eventually(lambda: leaks.memory_bytes(pid, "RssAnon") < full - (40 << 20))
+    assert daemon.api.get(f"/sandboxes/{box.sandbox_id}/balloon").json() == {"actualMB": 0}
 
 
 def test_a_disk_alone_boots(box):
