@@ -12,7 +12,6 @@ import socket
 import stat
 import struct
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -59,11 +58,6 @@ def _link_is_up(connection: socket.socket) -> bool:
     return bool(struct.unpack_from("16xH", reply)[0] & _RUNNING)
 
 
-def _packets_resent(connection: socket.socket) -> int:
-    """The field tcpi_total_retrans."""
-    return int(struct.unpack("100xI", connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104))[0])
-
-
 class Agent:
     def __init__(self, connection: socket.socket) -> None:
         """Takes a socket in the guest's namespace that is not yet connected."""
@@ -72,11 +66,6 @@ class Agent:
         while not _link_is_up(connection):
             time.sleep(0.0002)
         connection.connect((LINK_NIC.guest, AGENT_PORT))
-        if _packets_resent(connection):
-            print(
-                "The floor had to resend its first packet. If that was lost, its time is too long.",
-                file=sys.stderr,
-            )
         self._decoder = FrameDecoder()
         self.ask(Request.HELLO, time.time_ns(), os.urandom(32), [])
 
@@ -177,6 +166,11 @@ class WaitingVmm:
         self.vmm.restore()
         return Agent(self._connection)
 
+    def packets_resent(self) -> int:
+        """The field tcpi_total_retrans."""
+        info = self._connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 104)
+        return int(struct.unpack("100xI", info)[0])
+
 
 class Floor:
     def __init__(self, daemon: Daemon, snapshot: Snapshot, folder: Path) -> None:
@@ -186,7 +180,7 @@ class Floor:
         self._memory_layers = snapshot.memory.layers
         self._unpack(snapshot.disks[0].layers, "drive0")
         self._unpack((snapshot.memory.modules,), "drive1")
-        self.renew_memory()
+        self._unpack(self._memory_layers, "memory")
         shutil.copy(self._path(snapshot.memory.device_state), folder / "state")
         assert (folder / "memory").stat().st_size == (snapshot.memory_mib or 0) * MIB
         self._run = _FirecrackerRun if vmm == "firecracker" else _QemuRun
@@ -199,8 +193,9 @@ class Floor:
 
     def renew_memory(self) -> None:
         """Needed after a guest has run for seconds, as QEMU's balloon punches holes in the image."""
-        (self.folder / "memory").unlink(missing_ok=True)
-        self._unpack(self._memory_layers, "memory")
+        if self._run is _QemuRun:
+            (self.folder / "memory").unlink()
+            self._unpack(self._memory_layers, "memory")
 
     def _path(self, blob: Blob) -> Path:
         return (

@@ -1,5 +1,6 @@
 """Creates, resumes, forks and a trivial command, against the floor."""
 
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -13,7 +14,10 @@ from bench.setting import NO_SPARE_SANDBOXES, Bench, paused_snapshot
 
 def _time_floor(floor: Floor) -> float:
     with floor.waiting() as [waiting]:
-        return milliseconds(waiting.start)
+        taken = milliseconds(waiting.start)
+        if taken > 1000 and waiting.packets_resent():  # TCP resends a first packet after a second
+            print(f"A floor took {taken:.0f} ms, and may have lost a packet.", file=sys.stderr)
+        return taken
 
 
 def _time_floors(floor: Floor, count: int) -> float:
