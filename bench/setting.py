@@ -107,12 +107,12 @@ class Bench:
                 if daemon.running:
                     daemon.stop()
 
-    def warm_up(self) -> None:
+    def warm_up(self, settings: Mapping[str, object]) -> None:
         """Chooses the VMM and boots `base`, once for every node. The daemon stays, as the shared node."""
-        with self.shared_node({}) as client:
+        with self.shared_node(settings) as client:
             [about] = client.call("GET", "/nodes")
             self.vmm, self.base = about["vmm"], _base_variant(client.daemon)
-            self.block_device = client.call("GET", "/nodes")[0]["blockDevice"]
+            self.block_device = about["blockDevice"]
             self.settings["vmm"] = self.vmm.split()[0]
             _link_repository(client.daemon.repository, self._first_repository)
 
@@ -181,8 +181,9 @@ def _default_settings() -> dict[str, object]:
 
 @contextmanager
 def open_bench(
-    *, tiny: bool, vmm: str, block_device: str = "auto", guest_mib: int | None = None
+    *, tiny: bool, vmm: str, block_device: str, guest_mib: int | None, first_node: Mapping[str, object]
 ) -> Iterator[Bench]:
+    """`first_node` has the settings of the first shared node, which saves starting another for them."""
     firecracker = _set_up(vmm)
     prepare.isolate()
     linux.unshare(linux.CLONE_NEWNS)
@@ -193,7 +194,7 @@ def open_bench(
     with tempfile.TemporaryDirectory(prefix="bench-", dir=prepare.CACHE) as top:
         bench = Bench(Path(top), tiny, _default_settings() | settings, guest_mib)
         try:
-            bench.warm_up()
+            bench.warm_up(first_node)
             yield bench
         finally:
             bench.stop_shared_node()

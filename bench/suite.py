@@ -14,7 +14,7 @@ from typing import TextIO
 from bench import quick
 from bench.report import heading
 from bench.rows import Row, table
-from bench.setting import Bench, open_bench
+from bench.setting import NO_SPARE_SANDBOXES, Bench, open_bench
 from tests.support.prepare import IN_LAB
 
 # Each is a function in the module beside it, which is imported only when needed: some need the tests'
@@ -125,8 +125,13 @@ def _run(arguments: argparse.Namespace) -> bool:
             options += [f"--guest-mib={arguments.guest_mib}"] if arguments.guest_mib else []
             return in_lab.run_suite(options, arguments.json)
     vmm, device = ("firecracker", "ublk") if arguments.lab else (os.environ.get("AENV_VMM", "auto"), "auto")
+    first_node = {} if names[0] == "creates" else NO_SPARE_SANDBOXES  # --quick begins with creates too
     with open_bench(
-        tiny=arguments.tiny, vmm=vmm, block_device=device, guest_mib=arguments.guest_mib
+        tiny=arguments.tiny,
+        vmm=vmm,
+        block_device=device,
+        guest_mib=arguments.guest_mib,
+        first_node=first_node,
     ) as bench:
         if arguments.quick:
             _run_quick(bench, arguments.json)
