@@ -20,12 +20,10 @@ from tests.support.page_cache import cached_bytes
 _NO_SPARES = {"pool.sandboxes.high_watermark": 0}
 
 
-def _template_image(daemon, memory_mib):
-    [path] = (
-        path
-        for path in (daemon.home / "snapshot-local-cache/flat").iterdir()
-        if path.stat().st_size == memory_mib << 20
-    )
+def _template_image(daemon):
+    """The unpacked one that a running sandbox maps."""
+    mapped = Path(f"/proc/{daemon.vmm_pids()[0]}/root/memory")
+    [path] = filter(mapped.samefile, (daemon.home / "snapshot-local-cache/flat").iterdir())
     return path
 
 
@@ -65,7 +63,7 @@ def test_resumes_forks_and_rollbacks_share_their_templates_pages(new_daemon):
     for each in (resumed, forked):
         assert {turn: sh(each, f"cksum < /dev/shm/{turn}") for turn in written} == written
     eventually(lambda: len(daemon.vmm_pids()) == 4)
-    image = _template_image(daemon, fresh.get_info().memory_mb)
+    image = _template_image(daemon)
     for pid in daemon.vmm_pids():
         assert _shared_bytes(pid, image) > 4 << 20
         status = Path(f"/proc/{pid}/status").read_text()
@@ -90,9 +88,11 @@ def test_a_cold_templates_working_set_is_read_ahead(new_daemon):
     memory = evolve(memory, working_set=(*memory.working_set, untouched))
     path.write_bytes(formats.encode(evolve(derived, snapshot=evolve(derived.snapshot, memory=memory))))
     daemon.start()
-    Sandbox.create().kill()
+    box = Sandbox.create()
+    image = _template_image(daemon)
+    box.kill()
 
-    with opened(_template_image(daemon, derived.snapshot.memory_mib)) as fd:
+    with opened(image) as fd:
         os.fsync(fd)
         os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
         assert not cached_bytes(fd, *untouched)

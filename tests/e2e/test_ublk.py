@@ -121,7 +121,8 @@ def test_a_device_keeps_no_copy_in_the_page_cache(daemon, box):
     assert read_from_disk(box, "cat /usr/bin/python3 > /dev/null; cksum < data") == checksum
     [pid] = daemon.vmm_pids()
     with opened(Path(f"/proc/{pid}/root/drive0")) as fd:
-        assert cached_bytes(fd, 0, os.lseek(fd, 0, os.SEEK_END)) == 0
+        gibibytes = range(0, os.lseek(fd, 0, os.SEEK_END), 1 << 30)
+        assert sum(cached_bytes(fd, start, 1 << 30) for start in gibibytes) == 0
 
 
 def _break_ublk(daemon):

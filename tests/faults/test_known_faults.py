@@ -95,7 +95,7 @@ def test_incremental_snapshots_of_a_guest_above_3_gib(daemon):
 @pytest.mark.skipif(not IS_X86, reason="this host is not x86-64, where Firecracker had that fault")
 async def test_a_firecracker_that_would_corrupt_them_is_refused():
     with pytest.raises(VmError, match="corrupts snapshots of guests over 3072 MiB"):
-        await Firecracker(None, None, (1, 14)).launch(Shape(1, 3073, ()), None, None)
+        await Firecracker(None, None, (1, 14, 1), None).launch(Shape(1, 3073, ()), None, None)
 
 
 def test_a_disk_only_pause_is_never_taken_for_a_full_one(daemon, box):
