@@ -60,6 +60,10 @@ class ExtentMap:
 
     def put(self, extent: Extent) -> None:
         """Lay `extent` over whatever its range held."""
+        if not self._extents or self._extents[-1].end < extent.start:  # as when a layer is written in order
+            self._extents.append(extent)
+            self._starts.append(extent.start)
+            return
         first, last = self._overlapping(extent.start, extent.end)
         replacement = [extent]
         if first < last:

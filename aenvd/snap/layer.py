@@ -13,6 +13,7 @@ from aenvd.snap import lsmt
 from aenvd.snap.extents import Extent, ExtentMap, Source
 
 _PAGE = 4096
+_COPY_SIZE = 256 << 10  # one buffer, used again and again, stays in the CPU's cache
 _MOST_EXTENTS = 1 << 26
 _ZERO_PAGE = bytes(_PAGE)
 
@@ -112,14 +113,15 @@ class LayerWriter:
     def add_zeros(self, start: int, end: int) -> None:
         self._extents.put(Extent(start, end, None, None))
 
-    def add(self, offset: int, data: bytes) -> None:
-        run_start = 0
-        for at in range(0, len(data), _PAGE):
-            if data.startswith(_ZERO_PAGE, at):
-                self._append(offset + run_start, memoryview(data)[run_start:at])
+    def add(self, offset: int, data: bytes | memoryview) -> None:
+        view, run_start, page = memoryview(data), 0, -1
+        first_bytes = view[::_PAGE].tobytes()  # which rule out most pages at once
+        while (page := first_bytes.find(0, page + 1)) >= 0:
+            if view[(at := page * _PAGE) : at + _PAGE].tobytes() == _ZERO_PAGE:
+                self._append(offset + run_start, view[run_start:at])
                 self.add_zeros(offset + at, offset + at + _PAGE)
                 run_start = at + _PAGE
-        self._append(offset + run_start, memoryview(data)[run_start:])
+        self._append(offset + run_start, view[run_start:])
 
     def _append(self, offset: int, data: memoryview) -> None:
         if data:
@@ -147,10 +149,11 @@ def writing_layer(path: Path, virtual_size: int) -> Iterator[LayerWriter]:
 
 def layer_from_sparse_file(fd: int, target: Path) -> None:
     """Holes in the file show the layers below; everything else, zeros too, covers them."""
+    buffer = memoryview(bytearray(_COPY_SIZE))
     with writing_layer(target, os.fstat(fd).st_size) as writer:
         for start, end in data_ranges(fd):
-            for offset in range(start, end, MIB):
-                writer.add(offset, os.pread(fd, min(MIB, end - offset), offset))
+            for offset in range(start, end, _COPY_SIZE):
+                writer.add(offset, buffer[: os.preadv(fd, [buffer[: end - offset]], offset)])
 
 
 def seal_in_place(path: Path, virtual_size: int, mappings: Iterable[tuple[int, int, int | None]]) -> None:
