@@ -10,17 +10,18 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from aenvd.image.kernel import build_initrd
+from aenvd.sandbox.kit import Kit
 from tests.lab.disk import PROJECT, SHARES, make_disk
-from tests.support.prepare import LAB_KERNEL, LEAN_KERNEL
+from tests.support.prepare import DEPS, LAB_KERNEL, LEAN_KERNEL
 
 __all__ = ["PROJECT", "console_of", "has_kvm_and_ublk", "lab", "run_in_lab"]
 
 # Each of these is slow to emulate: five levels of page tables, copies by the byte, and access checks.
 _CPU = "max,-la57,-erms,-fsrm,-smap,-smep"
 _KERNEL_ARGUMENTS = f"console=ttyS0 quiet panic=-1 clearcpuid=cx16 nokaslr {LEAN_KERNEL}"
-# While the lab is busy, its clock advances by a nanosecond for each instruction. So every time limit in it
-# scales with the emulator's speed and the host's load, and timer ticks take little of its time.
-_OWN_CLOCK = ["-icount", "shift=0,sleep=on"]
+# A slow clock stretches every time limit in the lab, and leaves less of its time to timer ticks.
+# QEMU's -icount would do that too, but with it nested guests get interrupts twice, and deadlock.
+_SLOWDOWN = 5
 
 
 def has_kvm_and_ublk():
@@ -32,29 +33,35 @@ def has_kvm_and_ublk():
     return Path("/dev/ublk-control").exists()
 
 
+def _slow_clock():
+    """These overstate the TSC's rate to the kernel, and hide the clocks that would show it up."""
+    khz = int(subprocess.check_output([Kit.find(DEPS).folder / "tsc_rate"]))
+    return f"tsc_early_khz={khz * _SLOWDOWN} tsc=reliable nohpet pmtmr=0 no_timer_check"
+
+
 def _share(path, tag, *options):
     options = (f"path={path}", f"mount_tag={tag}", "security_model=none", "multidevs=remap", *options)
     return ["-virtfs", ",".join(("local", *options))]
 
 
 @contextmanager
-def lab(script, folder, memory_mib=3072, *, own_clock=False):
+def lab(script, folder, memory_mib=3072, *, slow_clock=False):
     """Yields the command that boots it and runs `script`. Its disk lasts for the block.
 
     The script starts in a copy of the project. What it writes in /results is in `folder / "results"`.
-    With `own_clock`, time in the lab counts instructions, which suits tests but not measurements.
+    With `slow_clock`, time passes more slowly in the lab, which suits tests.
     """
     (folder / "results").mkdir(parents=True, exist_ok=True)
     programs = {"init": Path(__file__).with_name("init"), "busybox": Path(shutil.which("busybox"))}
     (folder / "initrd").write_bytes(build_initrd(programs, sorted((LAB_KERNEL / "modules").iterdir())))
-    variables = {} if own_clock else {"AENVD_TEST_PATIENCE": "600"}
+    variables = {"AENVD_TEST_PATIENCE": str(900 // _SLOWDOWN if slow_clock else 900)}
     disk, console = make_disk(folder, script, variables), folder / "console"
     command = ["qemu-system-x86_64", "-M", "q35", "-accel", "tcg,tb-size=1024", "-cpu", _CPU]
-    command += ["-m", str(memory_mib), *(_OWN_CLOCK if own_clock else [])]
+    command += ["-m", str(memory_mib)]
     # One CPU: with two, QEMU sometimes runs stale code after the kernel has patched itself for KVM.
     command += ["-smp", "1", "-nic", "none", "-display", "none", "-no-reboot"]
     command += ["-kernel", LAB_KERNEL / "vmlinuz", "-initrd", folder / "initrd", "-serial", f"file:{console}"]
-    command += ["-append", _KERNEL_ARGUMENTS]
+    command += ["-append", f"{_KERNEL_ARGUMENTS} {_slow_clock() if slow_clock else ''}"]
     command += ["-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"]
     command += _share(folder / "results", "results")
     for number, path in enumerate(SHARES):

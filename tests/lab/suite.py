@@ -32,7 +32,13 @@ _PYTEST = [
     *("env", "-u", "PYTHONDONTWRITEBYTECODE", "AENVD_TEST_VMM=firecracker", "AENVD_TEST_DISKS=ublk"),
     *("PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable, "-m", "pytest"),
     *("-ppytest_timeout", "-ppytest_trio.plugin", "-ptests.lab.worker", "-pno:cacheprovider"),
-    *("--override-ini=testpaths=tests/e2e tests/faults", "--color=no", "--tb=short", "--no-summary"),
+    *(
+        "--override-ini=testpaths=tests/e2e tests/faults",
+        "--color=no",
+        "--tb=short",
+        "--timeout=1200",
+        "--no-summary",
+    ),
 ]
 
 
@@ -57,7 +63,7 @@ def _running_worker(arguments, folder):
             output = stack.enter_context((folder / "console").open("w"))
         else:
             script = shlex.join([*_PYTEST, *arguments, "--exchange=/results"])
-            command, output = stack.enter_context(lab(script, folder, _MEMORY_MIB, own_clock=True)), None
+            command, output = stack.enter_context(lab(script, folder, _MEMORY_MIB, slow_clock=True)), None
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         process = stack.enter_context(subprocess.Popen(command, cwd=PROJECT, **streams))
         stack.callback(process.terminate)

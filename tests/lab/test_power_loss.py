@@ -16,7 +16,7 @@ _SECONDS = 1800
 @pytest.mark.long
 def test_every_acknowledged_snapshot_is_whole(tmp_path):
     script = f"AENVD_TEST_VMM=firecracker AENVD_TEST_DISKS=ublk {sys.executable} -m tests.lab.committer"
-    with lab(script, tmp_path, own_clock=True) as command:
+    with lab(script, tmp_path, slow_clock=True) as command:
         with subprocess.Popen(command, stdin=subprocess.DEVNULL) as machine:
             try:
                 eventually(
