@@ -217,6 +217,16 @@ class _LaunchedFirecracker:
         await api.request("PUT", "/actions", action_type="InstanceStart")
         return await self._mapper.finish()
 
+    async def _interrupt_for_drives(self) -> None:
+        """A save finishes the Async engine's requests, and can miss the interrupt that it raises for them.
+
+        KVM delivers that from a work queue, which may run after the interrupt controller has been saved. The
+        guest would then wait for ever. Naming a drive's file again raises its interrupt anew.
+        """
+        for number in range(len(self._shape.drives)):
+            name = f"drive{number}"
+            await self._api.request("PATCH", f"/drives/{name}", drive_id=name, path_on_host=f"/{name}")
+
     async def _load(self, restore: Restore, devices: Sequence[str]) -> GuestMemory:
         # Dirty tracking is not part of a snapshot, so every load turns it on again.
         tracking = {"track_dirty_pages" if self._vmm.version >= (1, 13) else "enable_diff_snapshots": True}
@@ -226,6 +236,8 @@ class _LaunchedFirecracker:
             "PUT", "/snapshot/load", snapshot_path="/state", mem_backend=backend, **tracking
         )
         memory = await self._mapper.finish()
+        if self._vmm.version >= _ASYNC_DRIVES_SINCE:
+            await self._interrupt_for_drives()
         self._jail.bypass_page_cache(devices)
         await self._api.request("PATCH", "/vm", state="Resumed")
         return memory

@@ -1,5 +1,10 @@
 """Faults that users of other microVM systems have met. Entropy and the clock are in test_snapshots.py."""
 
+import os
+import signal
+import threading
+import time
+
 import httpx
 import pytest
 from e2b import Sandbox
@@ -68,9 +73,27 @@ def test_captures_with_disk_requests_in_flight(box):
         assert read_from_disk(each, "for n in 1 2 3; do cksum < file$n; done").splitlines() == [checksum] * 3
 
 
+def test_a_read_that_ends_during_a_pause_wakes_its_reader_after_the_resume(daemon, box):
+    """Its interrupt is raised as the VMM saves its state, and a guest that missed it would wait for ever."""
+    sh(box, "dd if=/dev/vda of=/dev/null count=1 iflag=direct status=none", user="root")
+    for turn in range(4):
+        read = f"dd if=/dev/vda of=/dev/shm/read{turn} count=1 iflag=direct"
+        box.commands.run(f"touch /dev/shm/ready; sleep 1; {read}", background=True, user="root")
+        eventually(lambda: box.files.exists("/dev/shm/ready"))
+        box.files.remove("/dev/shm/ready", user="root")
+        [worker] = daemon.worker_pids()
+        os.kill(worker, signal.SIGSTOP)
+        (waking := threading.Timer(4, os.kill, (worker, signal.SIGCONT))).start()
+        time.sleep(2.5)
+        box.pause()
+        waking.join()
+        box.connect(timeout=3600)
+        eventually(lambda: sh(box, f"cat /dev/shm/read{turn} | wc -c") == "512", PATIENCE / 6)  # noqa: B023
+
+
 def test_incremental_snapshots_of_a_guest_above_3_gib(daemon):
-    if VMM == "firecracker" and firecracker_version() < (1, 15):
-        pytest.skip("Firecracker before 1.15 corrupts the diffs of such a guest, so the daemon refuses it")
+    if VMM == "firecracker" and firecracker_version() < (1, 14, 2):
+        pytest.skip("Firecracker before 1.14.2 corrupts the diffs of such a guest, so the daemon refuses it")
     made = daemon.api.post("/sandboxes", json={"memoryMB": 5120, "timeout": 3600}).json()
     box, checksums = Sandbox.connect(made["sandboxID"]), []
 

@@ -31,6 +31,8 @@ LAB_KERNEL = CACHE / "lab-kernel-3"
 SEAWEEDFS = CACHE / "seaweedfs-4.18"
 # Debian with Docker and systemd, as layer.tar.zst.
 SYSTEM_IMAGE = CACHE / "system-image-1"
+# Debian with Python, as layer.tar.
+PYTHON_IMAGE = CACHE / "python-image-1"
 CLIENTS = CACHE / "clients-2"
 # A folder with `firecracker` and `jailer`. Set the variable to test another version.
 FIRECRACKER = Path(os.environ.get("AENVD_TEST_FIRECRACKER", CACHE / "firecracker-1.12.1"))
@@ -57,6 +59,7 @@ _NODE = {
     "libgcc-16.2.0-ha9f2e26_7": "e031634c3a928f9594eba868bc46ef5230d6571a364a0c63215b06c4563bfcea",
 }
 _SYSTEM_PACKAGES = "docker.io,docker-cli,iptables,busybox-static,libcap2-bin,systemd,systemd-sysv"
+_NEEDED_BY_INSTALLS = ("base-*", "debconf", "debianutils", "dpkg", "libc-bin", "pam*", "perl*", "python3*")
 _LAB_MODULES = """virtio_pci virtio_blk 9pnet_virtio 9p crc32c_generic ext4 kvm_amd ublk_drv fuse tun veth
     loop nf_tables nft_ct nft_chain_nat nft_nat nft_masq nft_reject_inet"""
 
@@ -125,6 +128,12 @@ def _make_system_image(folder):
     run("mmdebstrap", *options, SUITE, folder / "layer.tar.zst", progress_prefix="I: ")
 
 
+def _make_python_image(folder):
+    options = ["--variant=essential", "--include=python3-minimal", "--dpkgopt=path-exclude=/usr/share/*"]
+    options += [f"--dpkgopt=path-include=/usr/share/{name}/*" for name in _NEEDED_BY_INSTALLS]
+    run("mmdebstrap", *options, SUITE, folder / "layer.tar", progress_prefix="I: ")
+
+
 def _fetch_clients(folder):
     """Other clients than the Python SDK in .venv: an older one, the JavaScript one, and the CLI."""
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
@@ -148,6 +157,7 @@ def everything(*, for_long_tests=False):
     config = load_config({"AENV_DEPS_PATH": str(DEPS), "AENV_HOME_PATH": str(CACHE), "AENV_VMM": "qemu-tcg"})
     wanted = {SYSTEM_IMAGE: _make_system_image, SEAWEEDFS: _fetch_seaweedfs, CLIENTS: _fetch_clients}
     wanted |= {FIRECRACKER: _fetch_firecracker, LAB_KERNEL: _fetch_lab_kernel} if IS_X86 else {}
+    wanted |= {PYTHON_IMAGE: _make_python_image} if for_long_tests else {}
     DEPS.mkdir(parents=True, exist_ok=True)
     with ThreadPoolExecutor(3) as pool:
         jobs = [pool.submit(system_layer, DEPS), pool.submit(build_kits, DEPS)] if for_long_tests else []
@@ -159,9 +169,9 @@ def everything(*, for_long_tests=False):
 
 
 def firecracker_version():
-    """Such as (1, 12)."""
+    """Such as (1, 12, 1)."""
     said = subprocess.check_output([FIRECRACKER / "firecracker", "--version"], text=True)
-    return tuple(map(int, re.search(r"v(\d+)\.(\d+)", said).groups()))
+    return tuple(map(int, re.search(r"v(\d+)\.(\d+)\.(\d+)", said).groups()))
 
 
 def isolate():
