@@ -1,7 +1,7 @@
 """A sandbox's changes of state, across its instances. They take turns, and each leaves a legal state."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, nullcontext
+from contextlib import asynccontextmanager, contextmanager, nullcontext, suppress
 from datetime import datetime, timedelta
 from typing import Any
 
@@ -346,10 +346,18 @@ class Life:
         snapshot = self.record.snapshot
         if self.record.state is not State.PAUSED or self.id not in self._lineage:
             return
-        with self._host.store.holder() as holder:
+        store = self._host.store
+        # Each pause stores again most of the pages that the last one did. Unless a checkpoint or a fork
+        # holds the earlier layer, nobody will read those copies.
+        local = tuple(layer for layer in snapshot.memory.layers if layer.is_local) if snapshot.memory else ()
+        unshared = [layer.name for layer in local[:-1] if store.holds[layer.name] == 1]
+        with store.holder() as holder:
             blobs = {blob for each in (snapshot, *self._lineage.contents(self.id)) for blob in each.blobs()}
             holder.add(blobs)
-            await self._host.store.flush(blobs)
+            await store.flush(blobs)
+            if unshared:
+                with suppress(StorageError):  # it only saves memory
+                    await self._host.devices.evict_covered(local, unshared)
         async with self._turn():
             if self.record.state is State.PAUSED and self.record.snapshot.id == snapshot.id:
                 await self._save(evolve(self.record, unflushed_in=None))

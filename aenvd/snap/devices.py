@@ -206,6 +206,10 @@ class Devices:
         """See `stack.list_gaps`."""
         return base64.b64decode(await self._workers.call("gaps", layers=self._locations(layers)))
 
+    async def evict_covered(self, layers: Layers, names: Sequence[str]) -> None:
+        """See `stack.evict_covered`."""
+        await self._workers.call("evict_covered", layers=self._locations(layers), names=names)
+
     async def unpack(self, layers: Layers, target: Path) -> None:
         await self._workers.call("unpack", layers=self._locations(layers), target=target)
 

@@ -5,7 +5,8 @@ import os
 import struct
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 from aenvd.errors import StorageError
 from aenvd.snap import lsmt
 from aenvd.snap.engine import Engine, Source
-from aenvd.snap.layer import File, check_depth, opening, read_index
+from aenvd.snap.layer import File, LocalFile, check_depth, opening, read_index
 from aenvd.snap.writable import log_path, new_writable
 
 _LARGEST_DEVICE = 16 << 40
@@ -80,6 +81,22 @@ def list_gaps(engine: Engine, files: Sequence[File]) -> bytes:
         if end - start >= _LEAST_GAP
         for at in range(start, end, _LONGEST_GAP)
     )
+
+
+def evict_covered(engine: Engine, files: Sequence[File], names: Container[str]) -> None:
+    """Drop from the page cache the parts of the named layers that a higher layer covers."""
+    extents = _EXTENT.iter_unpack(list_extents(engine, files, sys.maxsize) or b"")
+    visible = defaultdict(list)
+    for _, position, length, layer in extents:
+        if position:
+            visible[layer].append((position, position + length))
+    for layer, file in enumerate(files, 1):
+        if isinstance(file, LocalFile) and file.name in names:
+            index, covered_from = read_index(file)[0].index_position, lsmt.HEADER_SIZE
+            for start, end in [*sorted(visible[layer]), (index, index)]:
+                if start > covered_from:
+                    os.posix_fadvise(file.fd, covered_from, start - covered_from, os.POSIX_FADV_DONTNEED)
+                covered_from = end
 
 
 class Stack:

@@ -28,7 +28,7 @@ from aenvd.snap.layer import File, merge_layers, unpack_layers
 from aenvd.snap.manifest import Blob
 from aenvd.snap.remote import Reader
 from aenvd.snap.sources import BRIEF_PATIENCE, Location, Sources
-from aenvd.snap.stack import Stack, list_extents, list_gaps
+from aenvd.snap.stack import Stack, evict_covered, list_extents, list_gaps
 
 Send = Callable[[dict[str, Any]], None]
 
@@ -154,6 +154,10 @@ class Worker:
     def gaps(self, layers: list[Any]) -> str:
         with ExitStack() as undo:
             return base64.b64encode(list_gaps(self._engine, self._open_files(layers, undo))).decode()
+
+    def evict_covered(self, layers: list[Any], names: list[str]) -> None:
+        with ExitStack() as undo:
+            evict_covered(self._engine, self._open_files(layers, undo), names)
 
     def _abandon(self) -> None:
         """If the daemon was killed, nobody else will delete its ublk devices until it is back."""

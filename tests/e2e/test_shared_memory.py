@@ -72,6 +72,23 @@ def test_resumes_forks_and_rollbacks_share_their_templates_pages(new_daemon):
         assert not [fd for fd in Path(f"/proc/{pid}/fd").iterdir() if "/layers/" in os.readlink(fd)]
 
 
+def test_pauses_do_not_pile_up_in_the_page_cache(daemon, box):
+    for _ in range(4):
+        checksum = write_random(box, "/dev/shm/rewritten", 8)
+        box.pause()
+        box.connect(timeout=3600)
+
+    def cached(path):
+        with opened(path) as fd:
+            return cached_bytes(fd, 0, path.stat().st_size)
+
+    layers = [path for path in daemon.layers.iterdir() if path.stat().st_size > 8 << 20]
+    assert len(layers) == 4
+    # Of the four copies of the file, three are covered.
+    eventually(lambda: sum(path.stat().st_size - cached(path) for path in layers) > 16 << 20, 10)
+    assert sh(box, "cksum < /dev/shm/rewritten") == checksum
+
+
 def test_a_cold_templates_working_set_is_read_ahead(new_daemon):
     daemon = new_daemon(_NO_SPARES)
     derived, path = _variant(daemon)

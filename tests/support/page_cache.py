@@ -8,7 +8,7 @@ _libc = ctypes.CDLL(None)
 
 def cached_bytes(fd, offset, length):
     """Asking brings nothing in."""
-    pages = ctypes.create_string_buffer(length // mmap.PAGESIZE)
+    pages = ctypes.create_string_buffer(-(-length // mmap.PAGESIZE))
     with mmap.mmap(fd, length, mmap.MAP_PRIVATE, offset=offset) as view:
         address = ctypes.addressof(ctypes.c_char.from_buffer(view))
         assert _libc.mincore(ctypes.c_void_p(address), ctypes.c_size_t(length), pages) == 0
