@@ -1,8 +1,10 @@
 """Sandboxes whose layers are in S3 or in a registry, and come on demand."""
 
 import json
+import os
 import random
 import shutil
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,10 +12,12 @@ from e2b import Sandbox, SandboxException
 
 from aenvd.snap.blobs import blob_key
 from aenvd.snap.cache import ChunkCache
+from tests.support import readme
 from tests.support.daemon import eventually, stored_bytes
 from tests.support.guests import assert_counting, count, read_from_disk, sh, start_counter
 from tests.support.images import SMALL, build, busybox, cold, digest, entry, publish, put_image, tar
 from tests.support.overlaybd import marks, zfile
+from tests.support.prepare import PYTHON_IMAGE
 from tests.support.relay import Relay, serving
 from tests.support.services import PASSWORD, USERNAME, oss_settings, password_auth, running_registry
 
@@ -75,6 +79,25 @@ def test_a_second_node_reads_only_what_it_touches_within_its_limit(node, bucket,
 
     assert "Converting" not in "".join(build(second, "again", SMALL, fromImage=image)["logs"])
     assert digest(busybox()) not in registry.requests().removeprefix(pulls)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(3600)
+def test_the_readme_example_runs_from_an_image_that_is_read_on_demand(node, registry):
+    layer = (PYTHON_IMAGE / "layer.tar").read_bytes()
+    first, image = node(), publish(registry, "python", layer, packer="plain")
+    built = build(first, "python", SMALL, fromImage=image)
+    first.stop()
+
+    daemon = node()
+    names = readme.run_example("python")
+    # Each sandbox maps one and the same file of the template's memory, apart from the snapshot's copy.
+    images = Counter(os.stat(f"/proc/{pid}/root/memory").st_ino for pid in daemon.vmm_pids())
+    assert sorted(images.values()) == [1, 17]
+    readme.assert_example_worked(names)
+    route = f"/templates/{built['templateID']}/builds/{built['buildID']}/layers"
+    disk = [each for each in daemon.api.get(route).json()["layers"] if each["kind"] == "disk"]
+    assert 0 < sum(each["cachedBytes"] for each in disk) < len(layer) / 2
 
 
 def test_a_start_is_prefetched_and_a_store_that_stalls_loses_nothing(node, s3, bucket, image):

@@ -7,27 +7,13 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox, SandboxException
 
+from tests.support import readme
 from tests.support.daemon import eventually, stored_bytes
 from tests.support.guests import assert_counting, count, read_from_disk, sh, start_counter, write_random
 
-README = Path(__file__).parents[2] / "README.md"
-
 
 def test_the_readme_example(daemon):
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", README.read_text(), re.DOTALL)[1], names)
-
-    def counted(sandbox):
-        return len(sandbox.files.read("count").split()) if sandbox.files.exists("count") else 0
-
-    assert len(names["children"]) == 16
-    for sandbox in (names["box"], names["copy"], *names["children"]):
-        assert sandbox.files.read("app/counter.py") == names["SOURCE"]
-        before = counted(sandbox)
-        eventually(lambda: counted(sandbox) > before)  # noqa: B023
-        numbers = sandbox.files.read("count").split()
-        assert numbers == [str(number) for number in range(len(numbers))]
-        sandbox.kill()
+    readme.assert_example_worked(readme.run_example())
 
 
 def test_each_fork_has_its_own_identity_and_entropy(daemon, box):
