@@ -78,7 +78,7 @@ class Reader:
     def wait_for(self, fetching: Future[bytes], again: Callable[[], Future[bytes]]) -> bytes:
         give_up, pause, last_fault = time.monotonic() + self._seconds, 0.05, "it has not answered"
         while not self._abandoned.is_set() and time.monotonic() < give_up:
-            done = wait([fetching], timeout=0.1).done
+            done = wait([fetching], timeout=0 if self.defers else 0.1).done
             if self.defers and (not done or fetching.exception()):
                 self.has_deferred = True
                 raise ReadDeferred

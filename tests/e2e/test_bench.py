@@ -10,6 +10,7 @@ from typing import Any
 import pytest
 
 from aenvd import __version__
+from tests.support.daemon import VMM
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.timeout(600)
 def _run_tiny(folder: Path, *options: str) -> tuple[list[dict[str, Any]], str, str]:
     """Its rows, its report, and its progress."""
     command = [sys.executable, "-m", "bench.suite", "--tiny", "--json", folder / "rows.json", *options]
-    environment = os.environ | {"AENV_VMM": "qemu-tcg"}
+    environment = os.environ | {"AENV_VMM": VMM}
     run = subprocess.run(
         command, env=environment, cwd=Path(__file__).parents[2], text=True, capture_output=True
     )
@@ -25,8 +26,8 @@ def _run_tiny(folder: Path, *options: str) -> tuple[list[dict[str, Any]], str, s
     rows = json.loads((folder / "rows.json").read_text())
     for row in rows:
         assert row["name"] in run.stdout
-    assert "- VMM: qemu-tcg (QEMU" in run.stdout
-    assert "These guests are emulated" in run.stdout
+    assert f"- VMM: {VMM} (" in run.stdout
+    assert ("These guests are emulated" in run.stdout) == (VMM == "qemu-tcg")
     return rows, run.stdout, run.stderr
 
 
