@@ -12,7 +12,8 @@ from aenvd import formats
 from aenvd.client import Branches
 from aenvd.files import opened
 from aenvd.snap.blobs import blob_key, hash_file
-from aenvd.snap.catalog import DERIVED, Derived
+from aenvd.snap.catalog import DEFAULT_TAG, DERIVED, Catalog, Derived
+from aenvd.snap.objects import DirectoryStore
 from tests.support.daemon import eventually
 from tests.support.guests import sh, write_random
 from tests.support.page_cache import cached_bytes
@@ -39,9 +40,18 @@ def _shared_bytes(pid, image):
 
 
 def _variant(daemon):
-    """Its record, and the file that holds it."""
-    [path] = (path for path in (daemon.repository / DERIVED).rglob("[!.]*") if path.is_file())
-    return formats.decode(Derived, path.read_bytes(), path.name), path
+    """The record of the one that a create from `base` uses, and the file that holds it."""
+    base = Catalog(DirectoryStore(daemon.repository)).find("base").build(DEFAULT_TAG)
+    paths = (path for path in (daemon.repository / DERIVED).rglob("[!.]*") if path.is_file())
+    records = [(formats.decode(Derived, path.read_bytes(), path.name), path) for path in paths]
+    [found] = (
+        (derived, path)
+        for derived, path in records
+        if derived.owner == base.id
+        and len(derived.snapshot.disks) == 1
+        and (derived.snapshot.vcpus, derived.snapshot.memory_mib) == daemon.guest_size
+    )
+    return found
 
 
 def test_resumes_forks_and_rollbacks_share_their_templates_pages(new_daemon):
