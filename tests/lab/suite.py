@@ -39,6 +39,8 @@ _PYTEST = [
         "--timeout=1200",
         "--no-summary",
     ),
+    # A worker's session fixtures end last of all, when pytest would otherwise have removed their folders.
+    "--override-ini=tmp_path_retention_policy=all",
 ]
 
 
