@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 # The last shows that test_releases.py can still store things with the commit that will be the next release.
-RELEASES = ["5c64db9", "00b4f99", "HEAD"]
+RELEASES = ["0bdc91f", "HEAD"]
 
 _PROJECT = Path(__file__).parents[2]
 
