@@ -90,7 +90,7 @@ def _disks(config: Config, kit: Kit | None) -> Finding:
         return Finding("ok", "disks", "exported through ublk; a trial device worked")
     if config.block.device == "ublk":
         return Finding("fail", "disks", f'block.device is "ublk", but {obstacle}')
-    return Finding("warn", "disks", f"exported through FUSE, which is slower than ublk: {obstacle}")
+    return Finding("warn", "disks", f"exported through FUSE, as ublk does not work here: {obstacle}")
 
 
 def _vmm(config: Config) -> Iterator[Finding]:
