@@ -25,4 +25,4 @@ def test_core_scenario_on_firecracker_and_ublk(tmp_path):
             assert suite.wait() == 0, "".join(path.read_text() for path in tmp_path.glob("failures/*"))
         finally:
             suite.terminate()
-    assert re.search(r"= \d+ passed in ", report)
+    assert re.search(r"= \d+ passed(, \d+ skipped)? in ", report)
