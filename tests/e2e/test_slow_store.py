@@ -131,7 +131,7 @@ def test_a_pause_that_fails_after_deferring_leaves_the_guest_whole(remote):
         finally:
             aside.rename(daemon.layers)
     errors = daemon.take_errors()  # the watch on the disk may have missed the folder too
-    assert sum("could not capture" in error for error in errors) == 1
+    assert sum("request failed" in error for error in errors) == 1
     assert all("No such file" in error for error in errors)
     _assert_read_whole(box)
     box.pause()
