@@ -141,3 +141,7 @@ def is_shortage(error: BaseException | None) -> bool:
 
 def not_installed(program: object) -> SetupError:
     return SetupError(f"{program} is not installed; `aenvd doctor` names what is missing, and its package")
+
+
+def idempotency_mismatch() -> Conflict:
+    return Conflict("this idempotency key came with another request", reason="idempotency_request_mismatch")

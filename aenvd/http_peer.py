@@ -3,12 +3,13 @@
 import json
 from collections.abc import Collection
 from http import HTTPStatus
-from typing import Any, Protocol
+from typing import Protocol
 
 import h11
 import trio
 
 Headers = list[tuple[bytes, bytes]]
+Stream = trio.SocketStream | trio.SSLStream["Stream"]
 HOP_BY_HOP = frozenset(b"connection keep-alive proxy-connection te trailer upgrade http2-settings".split())
 CLOSE, UPGRADE = [(b"Connection", b"close")], [(b"Connection", b"Upgrade"), (b"Upgrade", b"websocket")]
 _HEAD_LIMIT = 64 << 10
@@ -27,6 +28,11 @@ class Refusal(Exception):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
+
+
+def transport_of(stream: Stream) -> trio.SocketStream:
+    """The TCP connection under any layers of TLS."""
+    return transport_of(stream.transport_stream) if isinstance(stream, trio.SSLStream) else stream
 
 
 def end_to_end(message: h11.Request | h11.Response, also_dropped: Collection[bytes] = ()) -> Headers:
@@ -84,13 +90,11 @@ class HttpPeer:
 class ServerPeer(HttpPeer):
     """The relay's connection to the server, which may carry the guest's next request too."""
 
-    stream: "trio.SocketStream | trio.SSLStream[Any]"
+    stream: Stream
     idle_since = 0.0
 
     @property
     def is_reusable(self) -> bool:
-        transport = self.stream
-        while isinstance(transport, trio.SSLStream):
-            transport = transport.transport_stream
+        transport = transport_of(self.stream)
         is_quiet = self.http.trailing_data == (b"", False) and not transport.socket.is_readable()
         return is_quiet and trio.current_time() - self.idle_since < _REUSE_SECONDS

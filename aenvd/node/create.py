@@ -11,7 +11,7 @@ from attrs import Factory, evolve, frozen
 from aenvd import metrics
 from aenvd._util.tasks import in_thread
 from aenvd.callers import scoped
-from aenvd.errors import Conflict, InvalidRequest
+from aenvd.errors import Conflict, InvalidRequest, idempotency_mismatch
 from aenvd.log import log
 from aenvd.node.node import Node
 from aenvd.sandbox.instance.disk_only import disk_only_snapshot
@@ -203,9 +203,7 @@ async def create_once(
             stops = await in_thread(node.database.stops, earlier_id, 1)
             existed = bool(sandbox or stops)  # a create that failed leaves neither, and may be tried again
             if existed and earlier_digest != digest:
-                raise Conflict(
-                    "this idempotency key came with another request", reason="idempotency_request_mismatch"
-                )
+                raise idempotency_mismatch()
             if sandbox:
                 return sandbox
             if existed:

@@ -4,7 +4,7 @@ import trio
 
 from aenvd._util.tasks import in_thread
 from aenvd._util.validation import shown
-from aenvd.errors import Conflict, NotFound
+from aenvd.errors import NotFound, idempotency_mismatch
 from aenvd.node.node import Node
 from aenvd.sandbox.guest.runs import RunSpec
 from aenvd.sandbox.operations.run import start_run
@@ -25,9 +25,7 @@ async def earlier_run(node: Node, run: Run) -> Run | None:
     """The run that an earlier request with the same key made in this sandbox. Hold `key_lock`."""
     earlier = await in_thread(node.runs.store.with_key, run.sandbox, run.key) if run.key else None
     if earlier and (earlier.kind, earlier.digest) != (run.kind, run.digest):
-        raise Conflict(
-            "this idempotency key came with another request", reason="idempotency_request_mismatch"
-        )
+        raise idempotency_mismatch()
     return earlier
 
 

@@ -5,24 +5,17 @@ import socket
 import ssl
 import urllib.request
 from contextlib import ExitStack, suppress
-from typing import Any
 
 import h11
 import httpx
 import trio
 
+from aenvd.http_peer import Stream, transport_of
 from aenvd.tunnel.errors import STREAM_ERRORS, TunnelError, cause_of
 
 _CONNECT_SECONDS, _KEEPALIVE_SECONDS = 10, 30
 _LOCAL_HOSTS = ("localhost", "127.0.0.1", "::1")
 _DEFAULT_PORTS = {"http": 80, "https": 443}
-
-Stream = trio.SocketStream | trio.SSLStream[Any]
-
-
-def transport_of(stream: Stream) -> trio.SocketStream:
-    """The TCP connection under any layers of TLS."""
-    return transport_of(stream.transport_stream) if isinstance(stream, trio.SSLStream) else stream
 
 
 def drop(stream: Stream) -> None:

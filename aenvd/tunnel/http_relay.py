@@ -11,8 +11,8 @@ from contextlib import suppress
 import h11
 import trio
 
-from aenvd.http_peer import CLOSE, UPGRADE, HttpPeer, Refusal, ServerPeer, end_to_end
-from aenvd.tunnel.dial import Address, drop, transport_of
+from aenvd.http_peer import CLOSE, UPGRADE, HttpPeer, Refusal, ServerPeer, end_to_end, transport_of
+from aenvd.tunnel.dial import Address, drop
 from aenvd.tunnel.errors import STREAM_ERRORS, TunnelError, cause_of
 from aenvd.tunnel.stream import Tunnel, splice
 from aenvd.tunnel.tasks import background

@@ -13,7 +13,7 @@ from typing import NoReturn
 import trio
 from trio_websocket import ConnectionClosed, WebSocketConnection
 
-from aenvd.tunnel.dial import Stream, transport_of
+from aenvd.http_peer import Stream, transport_of
 from aenvd.tunnel.errors import STREAM_ERRORS
 from aenvd.tunnel.tasks import background
 from aenvd.tunnel.websocket import Server

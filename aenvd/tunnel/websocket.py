@@ -10,7 +10,8 @@ import httpx
 import trio
 from trio_websocket import ConnectionRejected, WebSocketConnection, wrap_client_stream
 
-from aenvd.tunnel.dial import Address, Stream, drop
+from aenvd.http_peer import Stream
+from aenvd.tunnel.dial import Address, drop
 from aenvd.tunnel.errors import STREAM_ERRORS, TunnelError
 from aenvd.tunnel.tasks import background
 

@@ -25,7 +25,7 @@ from aenvd._util.tasks import in_thread
 from aenvd._util.validation import shown
 from aenvd.api.control.context import caller
 from aenvd.callers import scoped
-from aenvd.errors import AenvError, Conflict, DataLost, InvalidRequest, StorageError
+from aenvd.errors import AenvError, Conflict, DataLost, InvalidRequest, StorageError, idempotency_mismatch
 from aenvd.log import log
 from aenvd.proxy.exchange import parse_json
 from aenvd.snap.repo.backends.objects import ObjectStore, SwapAttempts
@@ -91,9 +91,7 @@ class ReplyCache:
         while True:
             first = await in_thread(self._first, name, attempt)
             if first.request != attempt.request:
-                raise Conflict(
-                    "this idempotency key came with another request", reason="idempotency_request_mismatch"
-                )
+                raise idempotency_mismatch()
             if first.status or first.id == attempt.id:
                 return first
             if first.node == self._node or now() - first.began_at > _MAX_REQUEST_TIME:

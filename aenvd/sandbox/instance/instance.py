@@ -38,7 +38,8 @@ from aenvd.vm.vmm.interface import Machine, MemoryDiff, Vmm
 from aenvd.vm.vmm.jail import Jail
 
 _MAX_DEVICE_STATE_SIZE = 64 * MIB
-_SHORT_SYNC_TIMEOUT = _RUN_START_SECONDS = 5
+_SHORT_SYNC_TIMEOUT = 5
+_RUN_START_SECONDS = 5
 
 
 def _store_diff(diff: MemoryDiff, size: int, target: Path) -> None:
@@ -270,21 +271,26 @@ class Instance:
         finally:
             await despite_cancellation(self.vm.throttle_disks(enabled=True))
 
+    def _sync_scope(self) -> trio.CancelScope:
+        """A scope for a request to the guest, whose deadline `shorten_sync_timeout` can bring forward."""
+        self._syncing = trio.CancelScope(deadline=self._sync_deadline)
+        return self._syncing
+
     async def _sync(self, action: Sync) -> None:
-        with trio.CancelScope(deadline=self._sync_deadline) as self._syncing:
+        with self._sync_scope():
             return await self.guest.files.sync(action)
         self._sync_deadline = trio.current_time() + 1  # leaves time to thaw the filesystem
         raise GuestError("the guest did not write out its files before it had to be stopped")
 
     async def change_trust(self, authority: bytes | None, note: LogEvent) -> None:
         """Like `set_trust`, but `shorten_sync_timeout` cuts it short. It must not overlap a capture."""
-        with trio.CancelScope(deadline=self._sync_deadline) as self._syncing:
+        with self._sync_scope():
             return await set_trust(self.guest, authority, note)
         note(TRUST_FAILED, error="the guest did not answer before it had to be stopped")
 
     async def grant(self, ports: Mapping[str, int], *, strict: bool) -> None:
         """Like `GrantedServices.grant`, but `shorten_sync_timeout` cuts it short."""
-        with trio.CancelScope(deadline=self._sync_deadline) as self._syncing:
+        with self._sync_scope():
             return await self.services.grant(ports, strict=strict)
         raise GuestError("the guest did not open its services' ports before it had to be stopped")
 

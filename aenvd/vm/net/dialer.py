@@ -14,6 +14,7 @@ from aenvd._util.addresses import split_address
 from aenvd._util.sockets import STREAM_ERRORS
 from aenvd._util.tasks import deadline, in_thread
 from aenvd.errors import AenvError
+from aenvd.http_peer import Stream
 from aenvd.vm.net.header_rules import Credentials
 from aenvd.vm.net.namespaces import Namespace
 from aenvd.vm.net.node_policy import NodePolicy
@@ -21,7 +22,6 @@ from aenvd.vm.net.policy import EgressProxy, Policy, ipv4_network, normalized
 
 # Looks up a host name's current IPv4 addresses.
 Resolve = Callable[[str], Awaitable[list[str]]]
-Stream = trio.SocketStream | trio.SSLStream["Stream"]
 
 _CONNECT_SECONDS = 30
 _BOUND_ADDRESS_BYTES = {1: 4, 4: 16}  # by SOCKS5's type of address; a domain gives its own length
@@ -35,11 +35,6 @@ class Destination(NamedTuple):
     address: str
     port: int
     name: str = ""  # a host name that is known to have the address
-
-
-def transport_of(stream: Stream) -> trio.SocketStream:
-    """The TCP connection under any layers of TLS."""
-    return transport_of(stream.transport_stream) if isinstance(stream, trio.SSLStream) else stream
 
 
 @lru_cache(64)

@@ -17,10 +17,11 @@ from cachetools import LRUCache
 from aenvd._util.sockets import reset_on_close
 from aenvd._util.tasks import in_thread, logging_failure, task_group
 from aenvd.errors import AenvError
+from aenvd.http_peer import Stream, transport_of
 from aenvd.vm.net import firewall
 from aenvd.vm.net.addresses import FILTER_PORT, PUBLIC_NIC
 from aenvd.vm.net.decisions import BY_POLICY, Decisions
-from aenvd.vm.net.dialer import Destination, Dialer, DialError, Stream, transport_of
+from aenvd.vm.net.dialer import Destination, Dialer, DialError
 from aenvd.vm.net.header_rules import Credentials, HeaderRule, port_of, rule_for
 from aenvd.vm.net.interception import Interception
 from aenvd.vm.net.namespaces import Namespace

@@ -13,8 +13,8 @@ import trio
 from aenvd._util.sockets import STREAM_ERRORS
 from aenvd._util.tasks import background
 from aenvd.errors import AenvError, InvalidRequest, NotFound
-from aenvd.http_peer import CLOSE, UPGRADE, ByteStream, HttpPeer, Refusal, ServerPeer, end_to_end
-from aenvd.vm.net.dialer import Destination, DialError, Stream
+from aenvd.http_peer import CLOSE, UPGRADE, ByteStream, HttpPeer, Refusal, ServerPeer, Stream, end_to_end
+from aenvd.vm.net.dialer import Destination, DialError
 from aenvd.vm.net.header_rules import HTTPS_PORT, REFRESH_SECONDS, Credentials, HeaderRule
 
 # Opens a verified connection to the server, which the stack closes.
