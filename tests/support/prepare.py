@@ -33,8 +33,8 @@ LAB_KERNEL = CACHE / "lab-kernel-4"
 SEAWEEDFS = CACHE / "seaweedfs-4.18"
 # Debian with Docker and systemd, as layer.tar.zst.
 SYSTEM_IMAGE = CACHE / "system-image-1"
-# Debian with Python, as layer.tar.
-PYTHON_IMAGE = CACHE / "python-image-1"
+# Debian with Python and git, as layer.tar.
+PYTHON_IMAGE = CACHE / "python-image-2"
 # Harbor and the client's dependencies, with Debian 13's Python, since Harbor needs 3.12 or later.
 HARBOR = CACHE / "harbor-0.26.0"
 # The other harnesses of docs/guides/, each in a folder of its own. They run on Harbor's Python.
@@ -150,7 +150,8 @@ def _make_system_image(folder):
 
 
 def _make_python_image(folder):
-    options = ["--variant=essential", "--include=python3-minimal", "--dpkgopt=path-exclude=/usr/share/*"]
+    options = ["--variant=essential", "--include=python3-minimal,git,passwd"]
+    options += ["--dpkgopt=path-exclude=/usr/share/*"]
     options += [f"--dpkgopt=path-include=/usr/share/{name}/*" for name in _NEEDED_BY_INSTALLS]
     run("mmdebstrap", *options, SUITE, folder / "layer.tar", progress_prefix="I: ")
 
