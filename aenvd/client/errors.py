@@ -1,5 +1,6 @@
 """The client's exceptions. The type says whose fault it is. All can be pickled, to pass between workers."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import httpx
@@ -31,6 +32,10 @@ class PlatformError(ApiError):
     """The server or the network failed. Neither the caller nor the guest is to blame."""
 
 
+class _PlatformForkError(ForkError, PlatformError):
+    """A ForkError for which the platform is to blame, as when there was no room for a child."""
+
+
 class Unreachable(PlatformError, httpx.TransportError):
     """No reply came, so `status` is 0. `code` is `outcome_unknown` if the request may have taken effect."""
 
@@ -51,6 +56,20 @@ class StillPaused(Exception):
         return f"run {run.id} cannot end while sandbox {run.sandbox_id} is paused ({run.cause})"
 
 
+def _is_platform_fault(status: int, code: str | None) -> bool:
+    # A guest can bring about aenvd's 502, 504 and 507, by stalling its agent or filling its disk.
+    return status in (429, 500, 503) or code in _UNSETTLED_CODES
+
+
+def fork_error(failure: Mapping[str, Any], started: list[str]) -> ForkError:
+    """The exception for a child that did not start. `failure` is its `error` in the fork's reply."""
+    status, code = failure["code"], failure.get("error_code")
+    kind = _PlatformForkError if _is_platform_fault(status, code) else ForkError
+    error = kind(status, failure["message"], code)
+    error.started = started
+    return error
+
+
 def error_for(response: httpx.Response) -> ApiError:
     status = response.status_code
     try:
@@ -61,6 +80,4 @@ def error_for(response: httpx.Response) -> ApiError:
         return kind(status, response.text[:200] or response.reason_phrase)
     if code == "node_unreachable":
         return NodeLost(status, message, code)
-    # A guest can bring about aenvd's 502, 504 and 507, by stalling its agent or filling its disk.
-    is_platform_fault = status in (429, 500, 503) or code in _UNSETTLED_CODES
-    return (PlatformError if is_platform_fault else ApiError)(status, message, code)
+    return (PlatformError if _is_platform_fault(status, code) else ApiError)(status, message, code)

@@ -7,7 +7,7 @@ from datetime import datetime
 
 import httpx
 
-from aenvd.client.errors import ForkError, PlatformError
+from aenvd.client.errors import PlatformError, fork_error
 from aenvd.client.operations.sandboxes import as_dict, durability_json
 from aenvd.client.records import (
     Change,
@@ -192,9 +192,7 @@ def fork(
     for id in started:
         session.remember(id, session.server(sandbox))
     for failure in (outcome["error"] for outcome in outcomes if "error" in outcome):
-        error = ForkError(failure["code"], failure["message"], failure.get("error_code"))
-        error.started = started
-        raise error
+        raise fork_error(failure, started)
     return started
 
 

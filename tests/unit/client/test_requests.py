@@ -17,7 +17,16 @@ import anyio
 import httpx
 import pytest
 
-from aenvd.client import ApiError, AsyncClient, Branches, Client, NodeLost, PlatformError, Unreachable
+from aenvd.client import (
+    ApiError,
+    AsyncClient,
+    Branches,
+    Client,
+    ForkError,
+    NodeLost,
+    PlatformError,
+    Unreachable,
+)
 from tests.support.clients import FORMS, open_client
 from tests.support.daemon import free_port
 from tests.support.servers.relay import serving
@@ -94,6 +103,16 @@ def test_what_a_repeat_would_not_mend_is_raised_at_once(server, reply, kind):
     with Client(server.url, "key") as client, pytest.raises(ApiError) as failure:
         client.checkpoint("box")
     assert (type(failure.value), failure.value.status, len(server.seen)) == (kind, reply[0], 1)
+
+
+@pytest.mark.parametrize("status, is_platform_fault", [(429, True), (500, True), (502, False)])
+def test_a_fork_that_fails_in_part_says_whose_fault_that_was(impatient, server, status, is_platform_fault):
+    outcomes = [{"sandbox": {"sandboxID": "child"}}, {"error": {"code": status, "message": "no"}}]
+    server.replies = [_json(outcomes, 201)]
+    with pytest.raises(ForkError) as failure:
+        impatient.fork("box", 2)
+    copy = pickle.loads(pickle.dumps(failure.value))
+    assert (isinstance(copy, PlatformError), copy.started) == (is_platform_fault, ["child"])
 
 
 def test_retry_after_is_obeyed(server, monkeypatch):
