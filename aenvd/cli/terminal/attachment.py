@@ -28,9 +28,13 @@ _OUTPUTS = {"stdout": STDOUT, "pty": STDOUT, "stderr": STDERR}
 _SIGNALS = (
     "hangup,interrupt,quit,illegal instruction,trace/breakpoint trap,aborted,bus error,"
     "floating point exception,killed,user defined signal 1,segmentation fault,user defined signal 2,"
-    "broken pipe,alarm clock,terminated"
+    "broken pipe,alarm clock,terminated,stack fault,child exited,continued,stopped (signal),stopped,"
+    "stopped (tty input),stopped (tty output),urgent i/o condition,cpu time limit exceeded,"
+    "file size limit exceeded,virtual timer expired,profiling timer expired,window changed,i/o possible,"
+    "power failure,bad system call,32,33"
 )
-_STATUSES = {f"signal: {words}": 128 + number for number, words in enumerate(_SIGNALS.split(","), 1)}
+_SIGNAL_NAMES = [*_SIGNALS.split(","), *(f"real-time signal {number}" for number in range(31))]
+_STATUSES = {f"signal: {name}": 128 + number for number, name in enumerate(_SIGNAL_NAMES, 1)}
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,9 @@ import sys
 import pytest
 
 from aenvd.cli.commands.logs import new_lines
+from aenvd.cli.terminal.attachment import exit_status
 from aenvd.cli.terminal.tty import Escape
+from aenvd.vm.agent_client.processes import ProcessExit
 from tests.support.daemon import free_port
 from tests.support.servers.relay import serving
 from tests.support.servers.scripted import ScriptedServer
@@ -198,3 +200,8 @@ def test_the_escape_counts_only_at_the_start_of_a_line():
     escape = Escape()
     assert escape.filter(b"a~.\r~") + escape.filter(b"/x\r~") == b"a~.\r~/x\r" and not escape.is_typed
     assert escape.filter(b".rest") == b"" and escape.is_typed
+
+
+def test_every_signal_gives_the_status_that_a_shell_would():
+    ends = [{"exitCode": -1, "status": ProcessExit(number).description} for number in range(1, 65)]
+    assert list(map(exit_status, ends)) == list(range(129, 193))
