@@ -15,23 +15,33 @@ from tests.support.faults.power import own_mounts
 from tests.support.guest.actions import sh
 from tests.support.servers.internet import OTHER, PRIVATE, PUBLIC, empty_internet, resolver
 from tests.support.servers.receiver import ALL_EVENTS, SECRET, add_webhook, receiving
+from tests.support.servers.sites import Site
 from tests.support.terminal import Aenv
 
 
 @pytest.fixture(scope="module")
-def receiver():
-    with empty_internet() as new_socket, new_socket() as listener:
-        listener.bind(("", 0))
-        listener.listen(64)
-        with receiving(listener) as receiver:
-            yield receiver
+def new_socket():
+    with empty_internet() as make:
+        yield make
 
 
 @pytest.fixture(scope="module")
-def node(shared_daemon, tmp_path_factory, receiver):
+def receiver(new_socket):
+    with receiving(new_socket()) as receiver:
+        yield receiver
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    return Site(tmp_path_factory.mktemp("site"))
+
+
+@pytest.fixture(scope="module")
+def node(shared_daemon, tmp_path_factory, receiver, site):
     with resolver() as address:
         settings = {**SMALL_GUESTS, "network.dns_servers": [address], "pool.sandboxes.high_watermark": 0}
-        with own_daemon(shared_daemon, tmp_path_factory, settings) as daemon:
+        trust = {"SSL_CERT_FILE": str(site.authority_path)}
+        with own_daemon(shared_daemon, tmp_path_factory, settings, trust) as daemon:
             yield daemon
 
 
@@ -152,6 +162,17 @@ def test_a_webhook_is_bound_by_the_nodes_egress_rules(daemon, receiver):
         assert {(each["errorClass"], each["eventType"]) for each in attempts} == {(error, created[0])}
     assert [path for path, *_ in receiver.requests if path == "/private"] == []
     assert _attempts(daemon, disabled) == []
+
+
+def test_an_https_webhook_is_called_only_by_a_name_in_its_certificate(daemon, site, new_socket):
+    with receiving(site.tls.wrap_socket(new_socket(), server_side=True)) as secure:
+        add_webhook(daemon, f"https://site.test:{secure.port}/named", ALL_EVENTS[:1])
+        misnamed = add_webhook(daemon, f"https://hooks.test:{secure.port}/misnamed", ALL_EVENTS[:1])
+        (box := Sandbox.create()).kill()
+        [event] = eventually(lambda: secure.taken("/named"))
+        attempts = eventually(lambda: _attempts(daemon, misnamed))
+    assert (event["sandbox_id"], attempts[0]["errorClass"]) == (box.sandbox_id, "transport_error")
+    assert {path for path, *_ in secure.requests} == {"/named"}
 
 
 def test_egress_decisions_are_recorded_and_a_flood_of_them_is_bounded(daemon, receiver):

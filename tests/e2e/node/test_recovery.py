@@ -8,7 +8,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from e2b import Sandbox
+from e2b import Sandbox, Volume
 
 from aenvd._util.files import locked
 from tests.support.daemon import SMALL_GUESTS, eventually
@@ -289,3 +289,14 @@ def test_durable_checkpoints_outlast_their_node_for_the_retention_only(new_daemo
     eventually(lambda: box.sandbox_id in _records(daemon))
     await_durable(daemon, box, id)
     assert sh(recover(daemon, box)[0], "cat note") == "kept"
+
+
+def test_a_recovery_mounts_the_same_volume_as_it_is_now(daemon):
+    volume = Volume.create("recovered")
+    box = Sandbox.create(timeout=3600, volume_mounts={"/mnt/data": volume})
+    sh(box, "echo early > /mnt/data/file; cat /mnt/data/file")
+    durable_checkpoint(daemon, box)
+    sh(box, "echo later >> /mnt/data/file")
+    new, _ = recover(daemon, box)
+    assert sh(new, "echo new >> /mnt/data/file; cat /mnt/data/file").split() == ["early", "later", "new"]
+    assert volume.read_file("/file").split() == ["early", "later", "new"]

@@ -6,7 +6,9 @@ from e2b import Sandbox
 from tests.e2e.conftest import check_for_leaks, own_daemon
 from tests.support.daemon import eventually
 from tests.support.guest.actions import sh
+from tests.support.guest.runs import grade
 from tests.support.servers.internet import HOST, OTHER, PORT, PRIVATE, PUBLIC, QUERIES, internet, resolver
+from tests.support.servers.model import Model, exposed, grant
 
 EVERYTHING = ["0.0.0.0/0"]
 
@@ -54,6 +56,17 @@ def test_with_the_internet_off_not_even_dns_gets_out(daemon):
     box.update_network({})
     assert _reached(box, PUBLIC, "now.example.test") == [PUBLIC, "now.example.test"]
     assert "now.example.test" in QUERIES
+
+
+def test_a_grade_reaches_neither_the_internet_nor_a_service(daemon):
+    script = f"curl -s -m 9 http://{PUBLIC}; curl -s -m 9 localhost:8000; getent hosts graded.example.test"
+    with exposed(Model(), daemon) as model:
+        box = Sandbox.create(timeout=3600)
+        grant(daemon, box, model=8000).raise_for_status()
+        trusted = daemon.api.post(f"/sandboxes/{box.sandbox_id}/checkpoints").json()["checkpointID"]
+        graded = grade(daemon, box, script, paths=["/home/user"], **{"from": trusted})
+        assert (graded["ended"], graded["stdout"], model.requests, QUERIES) == ("exited", "", [], [])
+        assert sh(box, script).split() == [f"{PUBLIC}{box.sandbox_id}{PUBLIC}", "graded.example.test"]
 
 
 def test_a_snapshots_disk_boots_under_the_new_sandboxs_policy(daemon):

@@ -57,6 +57,9 @@ class Receiver(ThreadingHTTPServer):
 
 @contextmanager
 def receiving(listener):
+    """Serve on a new socket, which is bound here and closed at the end."""
+    listener.bind(("", 0))
+    listener.listen(64)
     with Receiver(listener) as receiver:
         threading.Thread(target=receiver.serve_forever, daemon=True).start()
         try:
