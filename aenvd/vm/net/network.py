@@ -6,22 +6,19 @@ The host sees one interface for a runner, however many sandboxes it has. Namespa
 alone, so they and their links go when the runner does, however it ends.
 """
 
-import gc
 import ipaddress
 import socket
-import traceback
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 
 from attrs import frozen
-from pyroute2 import IPRoute, NetlinkError
 
 from aenvd._util.tasks import background, despite_cancellation, in_thread, keep_running
 from aenvd.config.schema import LimitsConfig
 from aenvd.errors import Unavailable, VmError
 from aenvd.log import log
-from aenvd.vm.net import firewall
-from aenvd.vm.net.addresses import DNS_ADDRESS, LINK_NIC, PUBLIC_NIC, mac_for
+from aenvd.vm.net import firewall, links
+from aenvd.vm.net.addresses import DNS_ADDRESS, LINK_NIC, PUBLIC_NIC, Nic, mac_for
 from aenvd.vm.net.decisions import NETLINK_NETFILTER, subscribe
 from aenvd.vm.net.dialer import Dialer
 from aenvd.vm.net.dns import DnsForwarder, Resolver
@@ -38,7 +35,6 @@ _SLOT_LINKS = ipaddress.IPv4Address("240.1.0.0")
 _NODE_LINKS = ipaddress.IPv4Address("240.0.0.0")
 # Each slot has its own UID, above the ranges that distributions give to people, services and containers.
 _FIRST_UID = 0x7000_0000
-_NUD_PERMANENT = 0x80
 _LOOPBACK_INDEX = 1
 
 
@@ -46,40 +42,39 @@ _LOOPBACK_INDEX = 1
 def _network_errors() -> Iterator[None]:
     try:
         yield
-    except (OSError, NetlinkError) as error:
-        # A half-built IPRoute keeps its descriptors in reference cycles. Free them at once, since the error
-        # may be a lack of descriptors.
-        traceback.clear_frames(error.__traceback__)
-        gc.collect()
+    except OSError as error:
         raise VmError(f"could not set up the network: {error}") from error
-
-
-def _add_address(links: IPRoute, index: int, own: str, peer: str, prefix: int) -> None:
-    # Add the peer as a permanent neighbour. Such an entry needs no ARP after a restore, and does not count
-    # against the host's limit on neighbours.
-    links.addr("add", index=index, address=own, prefixlen=prefix)
-    links.neigh("add", ifindex=index, dst=peer, lladdr=mac_for(peer), state=_NUD_PERMANENT)
 
 
 def _add_uplink(child: int, name: str, first_address: ipaddress.IPv4Address) -> None:
     """Give namespace `child` its default route, through a veth called `name` in the current one."""
     ours, theirs = str(first_address), str(first_address + 1)
-    with IPRoute() as links:
-        peer = {"ifname": UPLINK, "net_ns_fd": child, "address": mac_for(theirs)}
-        links.link("add", ifname=name, kind="veth", address=mac_for(ours), state="up", peer=peer)
-        _add_address(links, socket.if_nametoindex(name), ours, theirs, 31)
-    with inside(child), IPRoute() as links:
+    links.send(links.new_veth(name, mac_for(ours), UPLINK, mac_for(theirs), child))
+    index = socket.if_nametoindex(name)
+    links.send(links.new_address(index, ours, 31), links.new_neighbour(index, theirs))
+    with inside(child):
         index = socket.if_nametoindex(UPLINK)
-        links.link("set", index=index, state="up")
-        _add_address(links, index, theirs, ours, 31)
-        links.route("add", gateway=ours)
+        links.send(
+            links.link_up(index),
+            links.new_address(index, theirs, 31),
+            links.new_neighbour(index, ours),
+            links.new_default_route(ours),
+        )
+
+
+def _add_tap(nic: Nic, owner: int) -> None:
+    links.add_tap(nic.tap, owner)
+    index = socket.if_nametoindex(nic.tap)
+    links.send(
+        links.link_up(index, mac_for(nic.host)),
+        links.new_address(index, nic.host, 30),
+        links.new_neighbour(index, nic.guest),
+    )
 
 
 def _delete_link(name: str) -> None:
-    with suppress(OSError, NetlinkError):
-        index = socket.if_nametoindex(name)
-        with IPRoute() as links:
-            links.link("del", index=index)
+    with suppress(OSError):
+        links.send(links.delete_link(socket.if_nametoindex(name)))
 
 
 @frozen
@@ -140,15 +135,12 @@ class NodeNetwork:
             with inside(self.router.fd):
                 _delete_link(f"slot{number}")
                 _add_uplink(namespace, f"slot{number}", _SLOT_LINKS + 2 * number)
-            with inside(namespace), IPRoute() as links:
+            with inside(namespace):
                 packet_log = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER)
                 subscribe(undo.enter_context(packet_log))
                 packet_log.setblocking(False)
                 for nic in (PUBLIC_NIC, LINK_NIC):
-                    links.link("add", ifname=nic.tap, kind="tuntap", mode="tap", uid=uid)
-                    index = socket.if_nametoindex(nic.tap)
-                    links.link("set", index=index, address=mac_for(nic.host), state="up")
-                    _add_address(links, index, nic.host, nic.guest, 30)
+                    _add_tap(nic, uid)
         return Slot(namespace, uid, str(_SLOT_LINKS + 2 * number + 1), packet_log)
 
     @asynccontextmanager
@@ -179,9 +171,8 @@ def _build_router(node: int, policy: NodePolicy, undo: ExitStack) -> Namespace:
     interface, address = _host_interface(node), _NODE_LINKS + 2 * node
     with _network_errors():
         router = new_namespace(firewall.router_rules(), undo)
-        with inside(router), IPRoute() as links:
-            links.link("set", index=_LOOPBACK_INDEX, state="up")
-            links.addr("add", index=_LOOPBACK_INDEX, address=DNS_ADDRESS, prefixlen=32)
+        with inside(router):
+            links.send(links.link_up(_LOOPBACK_INDEX), links.new_address(_LOOPBACK_INDEX, DNS_ADDRESS, 32))
         _apply_node_policy(node, policy)
         undo.callback(firewall.apply_rules, firewall.remove_table(interface))
         _delete_link(interface)  # a killed process may have left a link that the kernel has yet to remove
