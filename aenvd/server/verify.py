@@ -23,7 +23,7 @@ from aenvd.snap.repo.blobs import CHUNK_SIZE, blob_key, digest_of
 from aenvd.snap.repo.catalog import Derived, Template
 from aenvd.snap.repo.layout import CHUNKS, DERIVED, RECOVERY, TEMPLATES
 from aenvd.snap.repo.recovery import RecoveryContents
-from aenvd.snap.store.integrity import check_file
+from aenvd.snap.store.integrity import check_file, stored_checksum
 
 _READ_SIZE = 32 * CHUNK_SIZE
 
@@ -98,12 +98,12 @@ def _check_blob(objects: ObjectStore, blob: Blob) -> None:
 
 def verify(config: Config) -> Iterator[str]:
     """Yield a line for each fault, and then one line of summary."""
-    objects = open_objects(config)
+    objects, local_layers = open_objects(config), config.sandbox_store / "layers"
 
     def fault_of(blob: Blob) -> str | None:
         try:
             if blob.is_local:
-                check_file(blob, config.sandbox_store / "layers" / blob.name)
+                check_file(blob, local_layers / blob.name)
             elif not blob.registry:
                 _check_blob(objects, blob)
         except StorageError as error:
@@ -130,4 +130,8 @@ def verify(config: Config) -> Iterator[str]:
     yield from faults
     size = sum(blob.size for blob in inventory.users if not blob.registry) // MIB
     verdict = f"{len(faults)} faults" if faults else "ok"
-    yield f"{verdict}: {inventory.records} records, and {len(inventory.users)} layers of {size} MiB"
+    summary = f"{verdict}: {inventory.records} records, and {len(inventory.users)} layers of {size} MiB"
+    local = [blob for blob in inventory.users if blob.is_local and blob not in bad]
+    if unchecked := sum(not stored_checksum(local_layers / blob.name) for blob in local):
+        summary += f"; {unchecked} of the layers have no checksum, so only their sizes were checked"
+    yield summary

@@ -95,6 +95,12 @@ def test_on_the_node(new_daemon):
         report = _verify(daemon)
     assert f"the record of sandbox {in_record} is corrupt" in report
     assert f"{paths[0]}; it is used by sandbox {in_layers}" in report
+    assert "no checksum" not in report
+    [attribute] = os.listxattr(paths[1])
+    checksum = os.getxattr(paths[1], attribute)
+    os.removexattr(paths[1], attribute)  # as a copy without --xattrs does
+    assert "1 of the layers have no checksum" in _verify(daemon)
+    os.setxattr(paths[1], attribute, checksum)
 
     daemon.start()
     assert daemon.api.get(f"/sandboxes/{in_record}/stops").json()[0]["cause"] == "storage"

@@ -47,7 +47,7 @@ def _pieces(path: Path, *, cached: bool) -> Iterator[memoryview]:
         yield from _pieces(path, cached=True)  # EINVAL means that the filesystem has no direct I/O
 
 
-def _stored_checksum(path: Path) -> bytes | None:
+def stored_checksum(path: Path) -> bytes | None:
     with suppress(OSError):
         return os.getxattr(path, _ATTRIBUTE)
     return None
@@ -62,7 +62,7 @@ def _checksum(pieces: Iterable[memoryview]) -> bytes:
 
 def store_checksum(path: Path) -> None:
     """Store the checksum of a file that this node has just finished writing. This call blocks."""
-    if _stored_checksum(path) is None:
+    if stored_checksum(path) is None:
         checksum = _checksum(_pieces(path, cached=True))
         with suppress(OSError):
             os.setxattr(path, _ATTRIBUTE, checksum)
@@ -84,7 +84,7 @@ def check_file(blob: Blob, path: Path, abandoned: threading.Event | None = None)
     with storage_errors(f"read layer {blob.name}"):
         if path.stat().st_size != blob.size:
             raise corrupt
-        stored = _stored_checksum(path)
+        stored = stored_checksum(path)
         if stored and stored == _checksum(pieces()):
             return
         if blob.is_local:
