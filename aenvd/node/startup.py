@@ -37,6 +37,7 @@ from aenvd.sandbox.states import Cause, Status
 from aenvd.sandbox.template.lookup import install_base
 from aenvd.sandbox.template.memory_images import snapshot_with_memory
 from aenvd.snap.format.manifest import Snapshot
+from aenvd.snap.repo.gc import stop_older_collectors
 from aenvd.snap.store.leases import BlobLease
 from aenvd.vm.vmm.interface import Vmm
 
@@ -132,6 +133,7 @@ def _start_periodic_tasks(node: Node, nursery: trio.Nursery) -> None:
 async def prepare_node(host: Host, lease: BlobLease) -> tuple[Vmm, Snapshot]:
     """Install `base`, and choose the VMM. This uses no record, so another daemon may still have the node."""
     await in_thread(host.store.sources.objects.check)
+    await in_thread(stop_older_collectors, host.store.sources.objects)
     with suppress(Unavailable):  # the administrator's key needs no roster
         await host.authenticator.refresh()
     base = await install_base(host, lease)

@@ -248,7 +248,7 @@ def open_bench(
 
 
 def _base_memory_image(daemon: Daemon) -> Snapshot:
-    [path] = (path for path in (daemon.repository / DERIVED).rglob("[!.]*") if path.is_file())
+    [path] = (daemon.repository / DERIVED).glob("??/[!.]*")
     return serialization.decode(Derived, path.read_bytes(), path.name).snapshot
 
 

@@ -1,7 +1,7 @@
 """What each earlier release stored opens in this one. It needs the git history."""
 
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 from e2b import Sandbox, SandboxException, Secret, Volume
@@ -187,3 +187,30 @@ def test_the_first_releases_open_allow_list_is_reported_and_not_inherited(tmp_pa
         rules = {"allowOut": ["198.51.100.7"], "denyOut": ["0.0.0.0/0"]}
         daemon.api.put(f"{route}/network", json=rules).raise_for_status()
         assert sh(*box.fork(), "echo forked") == "forked"
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.long
+def test_its_collector_spares_what_an_upgraded_node_stores_beside_it(release, tmp_path, monkeypatch):
+    (source := tmp_path / "source").mkdir()
+    shared = {**SMALL_GUESTS, "backend.posix_fs.snapshot_store": str(tmp_path / "repository")}
+    old, new = Daemon(tmp_path / "old", shared), Daemon(tmp_path / "new", shared)
+    old.command = [*unpack(release, source), "serve"]
+    with ExitStack() as undo:
+        for daemon in (old, new):
+            undo.callback(daemon.dispose)
+            daemon.start().use_in_sdk(monkeypatch)
+        box = Sandbox.create(timeout=3600)
+        job = box.commands.run("echo printed; read", background=True, stdin=True, timeout=0)
+        next(iter(job))
+        box.create_snapshot("with-output")
+        box.create_snapshot("unwanted")
+        box.kill()
+        new.stop()
+
+        old.api.delete("/templates/unwanted").raise_for_status()  # which makes it collect garbage
+        eventually(lambda: "garbage collect" in old.log_path.read_text())
+        subprocess.run([*AENVD, "verify"], env=new.environment, check=True)
+        new.start()
+        assert [each.pid for each in Sandbox.create("with-output").commands.list()] == [job.pid]

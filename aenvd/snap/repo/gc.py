@@ -8,13 +8,15 @@ from typing import NamedTuple
 
 from aenvd._util import serialization
 from aenvd._util.tasks import in_parallel
-from aenvd.snap.repo.backends.objects import ListedObject, ObjectStore
+from aenvd.errors import DataLost, StorageError
+from aenvd.snap.repo.backends.objects import ListedObject, ObjectStore, SwapAttempts
 from aenvd.snap.repo.blobs import SWEEP_LIFETIME, blob_key, blob_name
 from aenvd.snap.repo.catalog import Derived, Template
 from aenvd.snap.repo.layout import (
     BLOBS,
     BUILDS,
     CHUNKS,
+    COLLECTOR_VERSION,
     DERIVED,
     PINS,
     RECOVERY,
@@ -28,6 +30,10 @@ from aenvd.snap.repo.layout import (
 )
 from aenvd.snap.repo.recovery import RecoveryContents, RecoveryRecords
 
+# Raise this whenever a record gains a way to refer to a blob. A collector that did not know the new way would
+# delete that blob during a rolling upgrade.
+VERSION = 2
+
 _BATCH = 10_000
 # A record is cached only once it is this many seconds old. Timestamps may be as coarse as a second, so a
 # newer record could change while its timestamp stays the same.
@@ -38,6 +44,21 @@ class _References(NamedTuple):
     names: frozenset[str]  # the blobs and builds that a record keeps alive
     owner: str | None = None  # the blob or build that keeps the record alive after `kept_until`
     kept_until: float = math.inf
+
+
+def _version_in(content: bytes) -> int:
+    try:
+        return int(json.loads(content)["format"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise DataLost(f"{COLLECTOR_VERSION} is corrupt: {error}") from error
+
+
+def stop_older_collectors(objects: ObjectStore) -> None:
+    """A node calls this before it stores anything. It blocks."""
+    attempts, content = SwapAttempts(objects, COLLECTOR_VERSION), json.dumps({"format": VERSION}).encode()
+    while not (stored := attempts.read()) or _version_in(stored.content) < VERSION:
+        if objects.swap(COLLECTOR_VERSION, stored.version if stored else None, content):
+            return
 
 
 class Collector:
@@ -57,6 +78,10 @@ class Collector:
             return known
         stored = self._objects.get(listed.key)
         if stored is None:
+            return _References(frozenset())
+        if listed.key == COLLECTOR_VERSION:
+            if _version_in(stored.content) > VERSION:
+                raise StorageError("a newer release uses this repository, so only its nodes collect garbage")
             return _References(frozenset())
         if listed.key.startswith(TEMPLATES):
             builds = serialization.decode(Template, stored.content, listed.key).builds

@@ -11,6 +11,9 @@ SWEEPS = "sweeps/"  # for each running collector, the blobs that it may be about
 TEMPLATES = "templates/"  # one record for each template or user's snapshot
 INDEX = "index/"  # empty objects whose keys list those records, newest first
 DERIVED = "derived/"  # cached snapshots that no tag names
+# The least version of the collector that knows every kind of reference in the repository. It is in DERIVED
+# since every release's collector reads that folder, and stops at a record whose format is too new.
+COLLECTOR_VERSION = f"{DERIVED}collector-version"
 RECOVERY = "recovery/"  # for each sandbox that has durable checkpoints, all that its recovery needs
 
 TEAMS = "teams/"  # the roster of teams and keys, and a ledger for each team that has a quota

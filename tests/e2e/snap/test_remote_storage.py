@@ -114,7 +114,9 @@ def test_a_start_is_prefetched_and_a_store_that_stalls_loses_nothing(node, s3, b
     records = (
         s3.client.get_object(Bucket="tests", Key=key)["Body"] for key in s3.sizes(bucket[1], "derived/")
     )
-    [variant] = [each["snapshot"] for each in map(json.load, records) if each["owner"] == built["buildID"]]
+    [variant] = [
+        each["snapshot"] for each in map(json.load, records) if each.get("owner") == built["buildID"]
+    ]
     wanted = [f"{name} {chunk}" for name, chunks in variant["prefetch"].items() for chunk in chunks]
     assert len(wanted) > 10
     eventually(lambda: all(map(ChunkCache(daemon.home / "snapshot-local-cache/chunks", 0).has, wanted)))

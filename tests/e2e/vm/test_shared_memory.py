@@ -45,7 +45,7 @@ def _shared_bytes(pid, image):
 def _memory_image(daemon):
     """Return the record of the memory image that a create from `base` uses, and the record's path."""
     base = Catalog(DirectoryStore(daemon.repository)).find("base").build(DEFAULT_TAG)
-    paths = (path for path in (daemon.repository / DERIVED).rglob("[!.]*") if path.is_file())
+    paths = (daemon.repository / DERIVED).glob("??/[!.]*")
     records = [(serialization.decode(Derived, path.read_bytes(), path.name), path) for path in paths]
     [found] = (
         (derived, path)

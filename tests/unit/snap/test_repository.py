@@ -264,3 +264,20 @@ def test_s3_credentials(s3):
     store = S3Store(OssConfig(**{**settings, "access_key_secret": "wrong"}, credential_process=process))
     store.put("key", b"value")
     assert store.get("key").content == b"value"
+
+
+def test_a_collector_deletes_nothing_once_a_newer_release_has_used_the_repository(
+    objects, tmp_path, monkeypatch
+):
+    gc.stop_older_collectors(objects)
+    _stored(objects, tmp_path)
+    assert Collector(objects, "test").run() == 1
+
+    with monkeypatch.context() as newer:
+        newer.setattr(gc, "VERSION", gc.VERSION + 1)
+        gc.stop_older_collectors(objects)
+    unknown = _stored(objects, tmp_path)
+    gc.stop_older_collectors(objects)  # a restart of the older node
+    with pytest.raises(StorageError, match="a newer release uses this repository"):
+        Collector(objects, "test").run()
+    assert objects.exists(blob_key(unknown.name))
