@@ -47,7 +47,7 @@ async def body(kind: type[Body]) -> Body:
     """Parse the current request's JSON body as the attrs class `kind`, or raise InvalidRequest."""
     given = parse_json(await request.get_data())
     params = parse_request(kind, given)
-    check_unknown_keys(kind, given)
+    check_unknown_keys(params, given)
     return params
 
 

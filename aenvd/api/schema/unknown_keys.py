@@ -84,17 +84,24 @@ def _refuse_misplaced(kind: type, given: Mapping[str, object]) -> None:
         raise InvalidRequest(f"{key} is not an option of this route")
 
 
-def _refuse_misspelt(kind: type, given: Mapping[str, object]) -> None:
-    """Refuse a key that differs from a known key only in case or underscores.
+def _refuse_misspelt(parsed: object, given: Any) -> None:
+    """Refuse a key, at any depth, that differs from a known key only in case or underscores.
 
     If `checkpointId` were ignored, for example, a fork would copy the live sandbox and not the checkpoint.
     """
+    if isinstance(parsed, tuple | list) and isinstance(given, list):
+        for item, given_item in zip(parsed, given, strict=False):
+            _refuse_misspelt(item, given_item)
+    if not (attrs.has(kind := type(parsed)) and isinstance(given, dict)):
+        return
     known = _keys(kind)
     by_normalized = {_normalized(name): name for name in known}
     for key in given.keys() - known:
         meant = by_normalized.get(_normalized(key))
         if meant and given[key] not in (None, given.get(meant)):
             raise InvalidRequest(f"the request body has the key {shown(key)}; did you mean {meant!r}?")
+    for field in attrs.fields(kind):
+        _refuse_misspelt(getattr(parsed, field.name), given.get(field.alias))
 
 
 def _refuse_all_unknown(kind: type, given: Mapping[str, object], subject: str) -> None:
@@ -114,9 +121,10 @@ def _refuse_unknown_in_own_objects(kind: type, given: Mapping[str, Any]) -> None
             _refuse_all_unknown(bodies.ForkChild, child, "an entry of children")
 
 
-def check_unknown_keys(kind: type, given: Mapping[str, Any]) -> None:
-    """Refuse the harmful unknown keys in `given`, a request's JSON that has already parsed as `kind`."""
+def check_unknown_keys(parsed: object, given: Mapping[str, Any]) -> None:
+    """Refuse the harmful unknown keys in `given`, the request's JSON that `parsed` was made from."""
+    kind = type(parsed)
     _refuse_network_settings(kind, given)
     _refuse_misplaced(kind, given)
-    _refuse_misspelt(kind, given)
     _refuse_unknown_in_own_objects(kind, given)
+    _refuse_misspelt(parsed, given)

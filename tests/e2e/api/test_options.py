@@ -199,6 +199,12 @@ def test_a_field_that_would_be_ignored_is_refused(daemon, box):
 def test_a_key_in_the_wrong_case_is_refused(daemon, box):
     reply = daemon.api.post(f"/sandboxes/{box.sandbox_id}/fork", json={"checkpointId": "x"})
     assert (reply.status_code, "did you mean 'checkpointID'" in reply.json()["message"]) == (400, True)
+    drive = {"driveID": "data", "source": {"image": "data"}, "read_only": True}
+    for route, body, meant in [
+        ("/sandboxes", {"autoResume": {"Enabled": True}}, "enabled"),
+        ("/sandboxes-cold", {"image": "root", "attachedDrives": [drive]}, "readOnly"),
+    ]:
+        assert f"did you mean '{meant}'" in daemon.api.post(route, json=body).json()["message"]
     [child] = Branches(box).fork(envs={"A": "b"}, metadata={"by": "test"})
     child = Sandbox.connect(child)
     assert (sh(child, "echo $A"), child.get_info().metadata) == ("b", {"by": "test"})
