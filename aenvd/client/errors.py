@@ -19,7 +19,7 @@ class ApiError(Exception):
         self.status, self.message, self.code = status, message, code
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.status, self.message, self.code), {**vars(self), "_request": None}
+        return type(self), (self.status, self.message, self.code), vars(self)
 
 
 class ForkError(ApiError):
@@ -36,7 +36,7 @@ class _PlatformForkError(ForkError, PlatformError):
     """A ForkError for which the platform is to blame, as when there was no room for a child."""
 
 
-class Unreachable(PlatformError, httpx.TransportError):
+class Unreachable(PlatformError):
     """No reply came, so `status` is 0. `code` is `outcome_unknown` if the request may have taken effect."""
 
 

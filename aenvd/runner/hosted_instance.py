@@ -117,7 +117,6 @@ class HostedInstance:
             it.jail.pid,
             it.compatibility,
             it.services.ports,
-            has_vault=True,
         )
 
     def as_survivor(self) -> Survivor:

@@ -44,5 +44,5 @@ async def _catch_up_with_record(sandbox: Sandbox) -> None:
         if instance := sandbox.running_instance:
             _flush_latest_point(sandbox)
             await instance.enforce(sandbox.record.options.egress)
-            if instance.report.services not in (None, services := sandbox.record.options.services):
+            if instance.report.services != (services := sandbox.record.options.services):
                 await instance.grant(services, strict=False)

@@ -35,10 +35,6 @@ async def set_timeout(sandbox: Sandbox, timeout: float, *, may_shorten: bool = T
         await save_timeout(sandbox, timeout, may_shorten=may_shorten)
 
 
-def _predates_release(sandbox: Sandbox) -> Conflict:
-    return Conflict(f"sandbox {sandbox.id} has run since before this release; pause and resume it first")
-
-
 def check_policy_is(sandbox: Sandbox, expected: Policy) -> None:
     if sandbox.record.options.egress != expected:
         raise Conflict(f"the network policy of sandbox {sandbox.id} has changed", reason="policy_changed")
@@ -49,8 +45,6 @@ async def set_policy(sandbox: Sandbox, policy: Policy, *, replacing: Policy | No
         if replacing:
             check_policy_is(sandbox, replacing)
         previous, instance = sandbox.record.options, sandbox.instances.active
-        if instance and (policy.rules or policy.proxy) and not instance.report.has_vault:
-            raise _predates_release(sandbox)
         await save_options(sandbox, evolve(previous, egress=policy))
         try:
             if instance:
@@ -63,10 +57,6 @@ async def set_policy(sandbox: Sandbox, policy: Policy, *, replacing: Policy | No
 async def set_services(sandbox: Sandbox, services: Mapping[str, int]) -> None:
     async with sandbox.transition(Action.CONFIGURE):
         previous, instance = sandbox.record.options, sandbox.instances.active
-        if instance and instance.report.services is None:
-            if not services:
-                return
-            raise _predates_release(sandbox)
         await save_options(sandbox, evolve(previous, services=services))
         try:
             if instance:

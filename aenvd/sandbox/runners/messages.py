@@ -61,8 +61,7 @@ class InstanceReport:
     ballooned_mib: int
     vmm_pid: int
     compatibility: Compatibility
-    services: Mapping[str, int] | None = None  # None if the runner is of a release that has no services
-    has_vault: bool = False  # False if the runner is of a release that ignores header rules and proxies
+    services: Mapping[str, int]
 
 
 @frozen

@@ -14,7 +14,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import anyio
-import httpx
 import pytest
 
 from aenvd.client import (
@@ -165,7 +164,7 @@ def test_a_wrong_address_is_not_waited_for():
         pytest.raises(Unreachable, match="cannot reach") as failure,
     ):
         client.rollback("box", "point")
-    assert failure.value.code is None and isinstance(failure.value, httpx.TransportError)
+    assert failure.value.code is None
     assert str(pickle.loads(pickle.dumps(failure.value))) == str(failure.value)
 
 
