@@ -73,9 +73,11 @@ def _parent_on_v2(membership: _Membership, controller: str) -> Path:
     for pid in members if members <= {str(os.getpid()), str(os.getppid())} else ():
         (own / _OWN_LEAF).mkdir(exist_ok=True)
         (own / _OWN_LEAF / "cgroup.procs").write_text(pid)
-    with suppress(OSError):
-        _enable(own, controller)
-        return own
+    # The kernel would let a group with processes enable `cpu` or `pids`, but its children then could not.
+    if not (own / "cgroup.procs").read_text():
+        with suppress(OSError):
+            _enable(own, controller)
+            return own
     # Fall back to the root: the daemon shares its group, perhaps with a login shell.
     _enable(membership.mount, controller)
     return membership.mount

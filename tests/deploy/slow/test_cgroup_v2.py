@@ -44,6 +44,18 @@ with open_cgroups("all", enabled=True) as cgroups:
             print(subprocess.run(f"echo 0 > {door}; exec tail /dev/zero", shell=True).returncode)
         open("/sys/fs/cgroup/full/memory.oom.group", "w").write("1")
 """
+_DAEMON_IN_A_SESSION = """
+from aenvd.vm.vmm.cgroups import Limits, open_cgroups
+
+with open_cgroups("shared", enabled=True) as cgroups, cgroups.limited("vmm", Limits(1, 1 << 26, 9)) as [door]:
+    print(door.parent, *(door.with_name(name).read_text() for name in ("cpu.max", "memory.max", "pids.max")))
+"""
+# As under `sudo scripts/run`. The session's group must be left as it was.
+_SESSION = """
+cd /sys/fs/cgroup; echo +cpu +memory +pids > cgroup.subtree_control; mkdir session
+sh -ec 'echo 0 > session/cgroup.procs; PYTHONPATH=/opt sh -ec "python3 /opt/daemon; exit"; exit'
+cat session/cgroup.subtree_control
+"""
 # Docker gives a container a read-only cgroup namespace. A privileged pod can write to its host's cgroups.
 _DOCKER, _POD = {"option": "--cgroup", "mode": "ro"}, {"option": "", "mode": "rw"}
 _CONTAINER = """
@@ -94,3 +106,9 @@ def test_a_vmm_is_limited_within_the_container_under_every_daemon(host, name, ru
 
 def test_an_oom_kill_ends_one_vmm_and_not_the_pod(host):
     assert _run_container(host, _OVERFULL_DAEMON, name="full", limit="96M", **_POD).split() == ["-9", "-9"]
+
+
+def test_a_daemon_that_shares_its_group_with_a_shell_still_has_every_limit(host):
+    host.files.write("/opt/daemon", _DAEMON_IN_A_SESSION, user="root")
+    output = sh(host, _SESSION, user="root")
+    assert output.split() == ["/sys/fs/cgroup/shared/vmm", "100000", "100000", str(1 << 26), "9"]
