@@ -31,5 +31,5 @@ def diagnose(error: Exception, oom_kills_before: int) -> tuple[Cause, str]:
         _, panic, rest = error.console.rpartition("Kernel panic")
         if panic:
             return Cause.GUEST_PANIC, (panic + rest).splitlines()[0][:200]
-        return Cause.GUEST_SHUTDOWN, "the guest rebooted or powered off"
+        return Cause.GUEST_SHUTDOWN, "the guest rebooted, halted or powered off"
     return Cause.VMM_CRASH, str(error)

@@ -23,6 +23,9 @@ _CONSOLE_TAIL_BYTES = 64 << 10
 _CONSOLE_READ_INTERVAL = 0.02
 _EXIT_GRACE_SECONDS = 0.5
 _ERROR_LINE = re.compile(r"^agent: |^aenvd: |^map_memory: |BUG: |RIP: |Kernel panic")
+# A kernel's last words. Neither VMM exits after a halt, and on x86 Firecracker does not after a power-off.
+_HALTED = re.compile(rb"\[ *[\d.]+\] reboot: (System halted|Power down|Power off not available.*)\r?\n\Z")
+_HALTED_LINE_BYTES = 100
 _PRIVATE_MEMORY_KIB = re.compile(rb"(?:RssAnon|VmSwap):\s*(\d+)")
 _MINOR_FAULTS, _MAJOR_FAULTS = 7, 9  # among the fields that follow the name in /proc/PID/stat
 
@@ -227,7 +230,7 @@ class Jail:
 
     @asynccontextmanager
     async def watched(self) -> AsyncIterator[None]:
-        """Collect the VMM's console output during the block, and raise VmmExited if the VMM ends."""
+        """Collect the VMM's console output during the block, and raise VmmExited if it or its guest ends."""
         assert self._process
         async with background() as tasks:
             tasks.start_soon(self._watch, self._process)
@@ -257,6 +260,8 @@ class Jail:
         assert process.stdout
         async for data in process.stdout:
             self._console = (self._console + data)[-_CONSOLE_TAIL_BYTES:]
+            if _HALTED.search(self._console[-_HALTED_LINE_BYTES:]):
+                raise VmmExited(0, self.console)
             # Limit the rate, so that a guest that floods its console slows only itself.
             await trio.sleep(_CONSOLE_READ_INTERVAL)
         raise VmmExited(await process.wait(), self.console)

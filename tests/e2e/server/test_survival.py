@@ -112,11 +112,19 @@ def test_a_killed_block_worker_is_replaced(new_daemon):
     assert "block worker exited" in daemon.take_errors()[0]
 
 
-@pytest.mark.parametrize(("key", "cause"), [("c", "guest_panic"), ("b", "guest_shutdown")])
-def test_a_guest_that_ends_itself(daemon, box, key, cause):
+_ENDINGS = {
+    "panic": ("echo c > /proc/sysrq-trigger", "guest_panic"),
+    "reboot": ("echo b > /proc/sysrq-trigger", "guest_shutdown"),
+    "poweroff": ("echo o > /proc/sysrq-trigger", "guest_shutdown"),
+    "halt": ("python3 -c 'import ctypes; ctypes.CDLL(None).reboot(0xCDEF0123)'", "guest_shutdown"),
+}
+
+
+@pytest.mark.parametrize(("script", "cause"), _ENDINGS.values(), ids=_ENDINGS)
+def test_a_guest_that_ends_itself(daemon, box, script, cause):
     checksum = _work(box)
     with suppress(SandboxException):
-        sh(box, f"echo {key} > /proc/sysrq-trigger", user="root")
+        sh(box, script, user="root")
     _assert_only_its_disk_is_left(daemon, box, cause, checksum)
 
 
