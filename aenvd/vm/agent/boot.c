@@ -42,9 +42,13 @@ int mount_at(const char *source, const char *target, const char *type, unsigned 
     mkdir(target, 0755);
     if (mount(source, target, type, flags, options))
         return -1;
-    if (!strcmp(type, "ext4") && !(flags & MS_RDONLY))
-        grow_filesystem(source, target);
-    return 0;
+    if (strcmp(type, "ext4") || (flags & MS_RDONLY))
+        return 0;
+    grow_filesystem(source, target);
+    /* Stop ext4 from zeroing the new inode tables, which it never reads. Firecracker's drives have no request
+     * for that, so each sandbox would store the zeros: a 64th of the growth. The option cannot be given
+     * before the resize, which would then write them at once. */
+    return mount(NULL, target, NULL, MS_REMOUNT | flags, "noinit_itable");
 }
 
 static void must_mount(const char *type, const char *target, unsigned long flags, const char *options)

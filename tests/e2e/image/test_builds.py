@@ -62,6 +62,10 @@ def test_every_kind_of_step(daemon, image, tmp_path):
     assert "from the step" in _logged_build(template, "team/steps", min_free_disk_mb=17_000)
 
     box = Sandbox.create("team/steps")
+    # Its disk has grown, and ext4 must not be filling the new inode tables with zeros.
+    assert {"discard", "noatime", "noinit_itable"} <= set(
+        sh(box, "cat /proc/fs/ext4/vda/options; grep vda /proc/mounts | tr , ' '").split()
+    )
     assert sh(box, 'whoami; pwd; cat who ../said; echo "$KEPT"').splitlines() == [
         *("builder", "/app/deeper", "builder", "run.sh", "$5 or this")
     ]
