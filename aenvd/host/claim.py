@@ -63,7 +63,9 @@ def _mount_runtime(folder: Path) -> None:
         linux.mount("", Path("/"), flags=linux.MS_REC | linux.MS_SLAVE)
         with suppress(OSError):  # a runner inherits its daemon's mounts, and must not keep them alive
             linux.unmount(folder)
-        linux.mount("aenvd", folder, "tmpfs", linux.MS_NOSUID, f"mode=0700,size={linux.memory_total() // 2}")
+        # With huge pages, the holes in a memory diff would not be exact.
+        options = f"mode=0700,size={linux.memory_total() // 2},huge=never"
+        linux.mount("aenvd", folder, "tmpfs", linux.MS_NOSUID, options)
     except OSError as error:
         raise SetupError(
             f"cannot mount ({error.strerror}); in a container, add --cap-add SYS_ADMIN"

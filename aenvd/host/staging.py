@@ -7,6 +7,7 @@ import shutil
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 from aenvd._util import linux
 from aenvd._util.files import data_ranges, opened, storage_errors, write_at
@@ -16,7 +17,7 @@ IN_MEMORY, ON_DISK = "out", "spill"  # the two folders in a jail to which a VMM 
 
 
 def _keeps_holes_exactly(folder: Path) -> bool:
-    """Whether the filesystem tells holes from written zeros. A compressing filesystem does not.
+    """Whether the filesystem tells holes from written zeros. Compression and huge pages blur that.
 
     In a memory diff a hole means "unchanged" and zeros mean zeros, so mixing them up corrupts the memory.
     """
@@ -34,17 +35,25 @@ def _keeps_holes_exactly(folder: Path) -> bool:
         path.unlink(missing_ok=True)
 
 
+class DiffPlace(NamedTuple):
+    folder: str  # IN_MEMORY or ON_DISK
+    # False if a sparse diff there could not become a layer: its holes would be inexact, or its copy would not
+    # fit. The changed pages must then be read from the VMM's memory instead.
+    is_usable: bool
+
+
 class Staging:
     """Provides scratch folders, and decides whether a capture is written to a tmpfs or to disk.
 
     The tmpfs is preferred, up to a memory budget, because the guest waits while Firecracker fsyncs its diff.
     """
 
-    def __init__(self, folder: Path, share: int = 1) -> None:
+    def __init__(self, folder: Path, tmpfs: Path, share: int = 1) -> None:
         """This process has one `share`th of the node's budget."""
-        self.folder = folder
-        self._budget = self._whole_budget = linux.memory_total() // 16 // share
-        self._disk_is_usable = _keeps_holes_exactly(folder)
+        self.folder, self._share = folder, share
+        self._budget = linux.memory_total() // 16 // share
+        self._is_exact = {ON_DISK: _keeps_holes_exactly(folder), IN_MEMORY: _keeps_holes_exactly(tmpfs)}
+        self._reserved = {ON_DISK: 0, IN_MEMORY: 0}
         self._leftovers: set[Path] = set()
 
     @asynccontextmanager
@@ -74,16 +83,21 @@ class Staging:
 
     def max_in_memory(self, size: int) -> int:
         """The most tmpfs memory that a diff of up to `size` bytes could take."""
-        return min(size, self._whole_budget) if self._disk_is_usable else size
+        return min(size, self._budget) if self._is_exact[ON_DISK] else size
+
+    def _can_copy_on_disk(self) -> bool:
+        """Whether the disk has room for the diffs and for their layers, if every runner writes as much."""
+        return shutil.disk_usage(self.folder).free > 2 * self._reserved[ON_DISK] * self._share
 
     @contextmanager
-    def reserve(self, size: int) -> Iterator[str]:
-        """Reserve room for a diff of `size` bytes, and yield the jail's folder to write it to."""
-        if size > self._budget and self._disk_is_usable:
-            yield ON_DISK
-            return
-        self._budget -= size
+    def reserve(self, size: int) -> Iterator[DiffPlace]:
+        """Reserve room for a diff of `size` bytes."""
+        is_over_budget = self._reserved[IN_MEMORY] + size > self._budget
+        folder = ON_DISK if is_over_budget and self._is_exact[ON_DISK] else IN_MEMORY
+        self._reserved[folder] += size
         try:
-            yield IN_MEMORY
+            yield DiffPlace(
+                folder, self._is_exact[folder] and (folder == IN_MEMORY or self._can_copy_on_disk())
+            )
         finally:
-            self._budget += size
+            self._reserved[folder] -= size

@@ -30,6 +30,7 @@ async def open_vm_resources(
     resolvers = [split_address(server, 53) for server in config.network.dns_servers]
     policy = NodePolicy(config.network.egress)
     async with open_network(claim.number, policy, resolvers, config.limits) as network:
-        staging, launcher = Staging(claim.folder.staging, config.max_runners), kit.folder / "launcher"
+        staging = Staging(claim.folder.staging, claim.runtime, config.max_runners)
+        launcher = kit.folder / "launcher"
         vmm_pool = VmmPool(config, claim.runtime, launcher, network, staging, claim.cgroups, pools)
         yield VmResources(network, vmm_pool, staging)

@@ -154,8 +154,10 @@ class Instance:
         state = f"/{IN_MEMORY}/{name}.state"
         with (
             storage_errors("capture the sandbox"),
-            self._host.vms.staging.reserve(self.vm.save_estimate()) as folder,
+            self._host.vms.staging.reserve(self.vm.save_estimate()) as place,
         ):
+            if not place.is_usable:
+                self.vm.distrust_dirty_log()
             stopped = True
             try:
                 await self._mounts.pause()
@@ -166,7 +168,7 @@ class Instance:
                     commands = await self.guest.commands.save(lease, suspend=not leave_running)
                     with metrics.phase("save"):
                         async with self._deferred.allowed() if may_defer else nullcontext():
-                            await self._save(state, f"/{folder}/{name}.memory")
+                            await self._save(state, f"/{place.folder}/{name}.memory")
                     with metrics.phase("seal"):
                         await self.seal_disks()
                     if leave_running:

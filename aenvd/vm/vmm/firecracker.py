@@ -16,8 +16,9 @@ from aenvd.config.schema import VmmName
 from aenvd.errors import SetupError, VmError
 from aenvd.log import log
 from aenvd.vm.net.addresses import LINK_NIC, PUBLIC_NIC, mac_for
+from aenvd.vm.vmm.blocked_vcpus import wait_for_blocked_vcpus
 from aenvd.vm.vmm.dirty_pages import ChangedPages
-from aenvd.vm.vmm.firecracker_api import FirecrackerApi
+from aenvd.vm.vmm.firecracker_api import REQUEST_SECONDS, FirecrackerApi
 from aenvd.vm.vmm.guest_memory import PAGE, GuestMemory
 from aenvd.vm.vmm.interface import (
     IS_X86,
@@ -49,6 +50,8 @@ _LARGE_DIFFS_SINCE = (1, 14, 2)
 _ASYNC_DRIVES_SINCE = (1, 15)
 # On x86, Firecracker puts the memory beyond this size in a second region.
 _FIRST_REGION_MIB = 3072
+# The slowest write of a diff that is waited for. A node that shuts down writes dozens of them to one disk.
+_SLOWEST_SAVE_BYTES_PER_SEC = 2 * MIB
 _MAPPING_LIMIT = Path("/proc/sys/vm/max_map_count")
 _DEFAULT_MAPPING_LIMIT = 65530
 
@@ -86,6 +89,7 @@ class _FirecrackerMachine(Machine):
         self._private_at_save = self._faults_at_save = 0
 
     async def pause(self) -> None:
+        await wait_for_blocked_vcpus(self._jail.pid)
         await self._api.request("PATCH", "/vm", state="Paused")
 
     async def resume(self) -> None:
@@ -95,7 +99,8 @@ class _FirecrackerMachine(Machine):
         changed = self._changed
         self.distrust_dirty_log()  # a snapshot request that fails may already have cleared the dirty log
         paths = {"snapshot_path": state_file, "mem_file_path": sparse_file}
-        await self._api.request("PUT", "/snapshot/create", snapshot_type="Diff", **paths)
+        seconds = REQUEST_SECONDS + self.memory.size / _SLOWEST_SAVE_BYTES_PER_SEC
+        await self._api.request_within(seconds, "PUT", "/snapshot/create", snapshot_type="Diff", **paths)
         with storage_errors("save the guest's memory"):
             self._private_at_save, self._faults_at_save = self._jail.private_memory(), self._jail.faults()
             if changed:

@@ -16,7 +16,7 @@ from aenvd._util.files import MIB
 from aenvd._util.tasks import deadline, despite_cancellation
 from aenvd.errors import DiskFull, VmError
 
-_REQUEST_SECONDS = 300
+REQUEST_SECONDS = 300
 
 
 class FirecrackerApi:
@@ -39,6 +39,9 @@ class FirecrackerApi:
             await trio.sleep(0.002)
 
     async def request(self, method: str, path: str, **fields: object) -> Any:
+        return await self.request_within(REQUEST_SECONDS, method, path, **fields)
+
+    async def request_within(self, seconds: float, method: str, path: str, **fields: object) -> Any:
         body = json.dumps(fields).encode() if fields else b""
         headers = [("Host", "firecracker")]
         if body:
@@ -50,7 +53,7 @@ class FirecrackerApi:
         )
         async with self._lock:
             try:
-                with deadline(_REQUEST_SECONDS, VmError(f"Firecracker did not answer {method} {path}")):
+                with deadline(seconds, VmError(f"Firecracker did not answer {method} {path}")):
                     if self._http.our_state is not h11.IDLE:
                         # Discard the response to an earlier request that was cancelled.
                         await self._response()
