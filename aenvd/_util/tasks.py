@@ -124,6 +124,19 @@ async def in_thread(
     return await _run_in_thread(partial(function, *args, **kwargs), abandon_on_cancel=False)
 
 
+async def in_thread_despite_shortages(
+    function: Callable[Params, Result], *args: Params.args, **kwargs: Params.kwargs
+) -> Result:
+    """Like `in_thread`, for a clean-up: it is repeated while the host lacks descriptors or memory."""
+    while True:
+        try:
+            return await in_thread(function, *args, **kwargs)
+        except OSError as error:
+            if not is_shortage(error):
+                raise
+        await trio.sleep(_THREAD_RETRY_SECONDS)
+
+
 async def in_abandoned_thread(
     function: Callable[Params, Result], *args: Params.args, **kwargs: Params.kwargs
 ) -> Result:

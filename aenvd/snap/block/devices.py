@@ -11,7 +11,7 @@ from attrs import Factory, define, frozen
 
 from aenvd._util.files import storage_errors
 from aenvd._util.pools import Pool, PoolBounds, Pools
-from aenvd._util.tasks import despite_cancellation, in_thread
+from aenvd._util.tasks import despite_cancellation, in_thread, in_thread_despite_shortages
 from aenvd.errors import StorageError
 from aenvd.snap.block import ublk
 from aenvd.snap.block.worker_pool import BlockWorker, ExportFault, WorkerPool
@@ -190,7 +190,7 @@ class Devices:
         finally:
             await despite_cancellation(worker.forget_device(number))
             with storage_errors("delete a ublk device"):
-                await despite_cancellation(in_thread(self._driver.delete, number))
+                await despite_cancellation(in_thread_despite_shortages(self._driver.delete, number))
 
     @asynccontextmanager
     async def _ublk_device(self, size: int) -> AsyncIterator[UblkDevice]:

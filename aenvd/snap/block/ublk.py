@@ -57,6 +57,8 @@ class Driver:
 
     def delete(self, device: int) -> None:
         """Delete a device, and wait until no process has it open."""
+        # A deletion holds a lock that every addition on the host needs. A stop does the slow part without it.
+        self.stop(device)
         self._c.ublk_delete(device)
 
     def stop(self, device: int) -> None:

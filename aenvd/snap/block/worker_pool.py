@@ -13,9 +13,9 @@ import trio
 
 from aenvd._util import linux
 from aenvd._util.files import opened, storage_errors
-from aenvd._util.tasks import despite_cancellation, in_thread, log_failure
+from aenvd._util.tasks import despite_cancellation, in_thread, in_thread_despite_shortages, log_failure
 from aenvd.config.schema import Config
-from aenvd.errors import DiskFull, StorageError, Unavailable, is_shortage
+from aenvd.errors import DiskFull, StorageError, Unavailable
 from aenvd.log import log
 from aenvd.snap.block import ublk
 from aenvd.snap.block.inheritance import Inheritance
@@ -225,14 +225,10 @@ class BlockWorker:
 
     async def _stop_device(self, device: int) -> None:
         """Fail the requests that wait for a successor, since a killed VMM cannot exit until they end."""
-        while True:
-            try:
-                return await in_thread(lambda: ublk.Driver(self._spec.library).stop(device))
-            except OSError as error:
-                log.error("could not stop a ublk device", device=device, error=str(error))
-                if not is_shortage(error):
-                    return None
-            await trio.sleep(_RESTART_SECONDS)
+        try:
+            await in_thread_despite_shortages(lambda: ublk.Driver(self._spec.library).stop(device))
+        except OSError as error:
+            log.error("could not stop a ublk device", device=device, error=str(error))
 
 
 class WorkerPool:

@@ -85,4 +85,5 @@ int stack_read(struct stack *stack, uint64_t offset, uint8_t *buffer, uint64_t l
 int stack_read_cached(struct stack *stack, uint64_t offset, uint8_t *buffer, uint64_t length);
 int stack_splice(struct stack *stack, uint64_t offset, int pipe, uint64_t length);
 int stack_write(struct stack *stack, uint64_t offset, const uint8_t *data, uint64_t length);
+int stack_write_if_room(struct stack *stack, uint64_t offset, const uint8_t *data, uint64_t length);
 int stack_discard(struct stack *stack, uint64_t offset, uint64_t length);

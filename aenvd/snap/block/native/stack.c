@@ -299,11 +299,16 @@ int stack_splice(struct stack *stack, uint64_t offset, int pipe, uint64_t length
     return unlock_and_return(stack, error);
 }
 
+static bool is_disk_full(int error)
+{
+    return error == -ENOSPC || error == -EDQUOT;
+}
+
 /* Waits for free space if `error` says that the host's disk is full, since a guest that saw its write fail
  * would drop the data. Every write is safe to repeat. */
 static bool should_retry(struct stack *stack, int error)
 {
-    return (error == -ENOSPC || error == -EDQUOT) && wait_in_python(stack);
+    return is_disk_full(error) && wait_in_python(stack);
 }
 
 /* Slows a guest's writes when the host's disk is nearly full, so that the daemon can pause the guest while
@@ -317,15 +322,29 @@ static void throttle(struct stack *stack, uint64_t length)
         usleep(100 * 1000);
 }
 
+static int write_once(struct stack *stack, uint64_t offset, const uint8_t *data, uint64_t length)
+{
+    int error = lock_for_writing(stack, offset, length);
+    return unlock_and_return(stack, error ? error : writable_write(&stack->top, offset, data, length));
+}
+
 int stack_write(struct stack *stack, uint64_t offset, const uint8_t *data, uint64_t length)
 {
     int error;
     throttle(stack, length);
-    do {
-        error = lock_for_writing(stack, offset, length);
-        error = unlock_and_return(stack, error ? error : writable_write(&stack->top, offset, data, length));
-    } while (should_retry(stack, error));
+    do
+        error = write_once(stack, offset, data, length);
+    while (should_retry(stack, error));
     return error;
+}
+
+/* Writes without waiting for free space. Returns -EAGAIN if the host's disk is full; the caller must then use
+ * `stack_write`. */
+int stack_write_if_room(struct stack *stack, uint64_t offset, const uint8_t *data, uint64_t length)
+{
+    throttle(stack, length);
+    int error = write_once(stack, offset, data, length);
+    return is_disk_full(error) ? -EAGAIN : error;
 }
 
 int stack_discard(struct stack *stack, uint64_t offset, uint64_t length)

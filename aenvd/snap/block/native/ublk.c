@@ -1,7 +1,8 @@
 /* Exports stacks as block devices, through the kernel's ublk driver. It needs Linux 6.5.
  *
  * Each device has one queue and one thread, which serves every read whose data is in the host's page cache. A
- * read that would wait for a disk or a store goes to a helper thread, so that it blocks no other request.
+ * read that would wait for a disk or a store goes to a helper thread, so that it blocks no other request. So
+ * does a write that must wait for room on the host's disk.
  *
  * A request's data is copied with pread and pwrite on the device's character file. So a queue needs only one
  * buffer however deep it is, and an idle device costs almost no memory.
@@ -54,9 +55,9 @@
 #define FEATURES (UBLK_F_USER_COPY | UBLK_F_USER_RECOVERY | UBLK_F_USER_RECOVERY_REISSUE)
 #define HELPERS_FINISHED DEPTH /* marks the ring's completion for `wake_fd`; no request has this tag */
 
-/* A read that has been passed to a helper thread. */
-struct slow_read {
-    struct slow_read *next;
+/* A read or a write that has been passed to a helper thread. */
+struct slow_request {
+    struct slow_request *next;
     struct queue *queue;
     int result;
 };
@@ -67,8 +68,8 @@ struct queue {
     uint64_t size;
     struct stack *_Atomic stack; /* NULL until `ublk_attach`; meanwhile the device reads as zeros */
     const struct ublksrv_io_desc *requests; /* by tag */
-    struct slow_read slow_reads[DEPTH];     /* by tag */
-    struct slow_read *finished;             /* reads that helpers have done; guarded by `helpers_lock` */
+    struct slow_request slow_requests[DEPTH]; /* by tag */
+    struct slow_request *finished;            /* what helpers have done; guarded by `helpers_lock` */
     struct io_uring ring;
     uint8_t *buffer;
 };
@@ -78,8 +79,8 @@ static struct queue *queues;
 
 static pthread_mutex_t helpers_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t helper_wanted = PTHREAD_COND_INITIALIZER;
-static struct slow_read *unclaimed;
-static int idle_helpers; /* excludes the helpers that are reserved for the reads in `unclaimed` */
+static struct slow_request *unclaimed;
+static int idle_helpers; /* excludes the helpers that are reserved for the requests in `unclaimed` */
 
 static void prepare_command(struct io_uring_sqe *entry, int fd, uint32_t command, const void *body,
                             size_t size)
@@ -175,7 +176,7 @@ static int transfer(struct queue *queue, int tag, uint8_t *buffer, bool may_wait
         if (ublksrv_get_op(request) == UBLK_IO_OP_WRITE) {
             error = !stack || pread(queue->fd, buffer, piece, data + done) != piece
                         ? -EIO
-                        : stack_write(stack, offset + done, buffer, piece);
+                        : (may_wait ? stack_write : stack_write_if_room)(stack, offset + done, buffer, piece);
         } else {
             if (stack)
                 error = (may_wait ? stack_read : stack_read_cached)(stack, offset + done, buffer, piece);
@@ -190,9 +191,9 @@ static int transfer(struct queue *queue, int tag, uint8_t *buffer, bool may_wait
     return length;
 }
 
-/* Waits for a slow read to carry out. Returns NULL after HELPER_IDLE_SECONDS without one. The caller must
+/* Waits for a slow request to carry out. Returns NULL after HELPER_IDLE_SECONDS without one. The caller must
  * hold `helpers_lock`. */
-static struct slow_read *claim_read(void)
+static struct slow_request *claim_request(void)
 {
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
@@ -200,9 +201,9 @@ static struct slow_read *claim_read(void)
     while (!unclaimed)
         if (pthread_cond_timedwait(&helper_wanted, &helpers_lock, &deadline) && !unclaimed)
             return NULL;
-    struct slow_read *read = unclaimed;
-    unclaimed = read->next;
-    return read;
+    struct slow_request *slow = unclaimed;
+    unclaimed = slow->next;
+    return slow;
 }
 
 static uint8_t *new_buffer(void)
@@ -215,17 +216,17 @@ static void *run_helper(void *unused)
 {
     uint8_t *buffer = new_buffer();
     pthread_mutex_lock(&helpers_lock);
-    for (struct slow_read *read; (read = claim_read());) {
-        struct queue *queue = read->queue;
+    for (struct slow_request *slow; (slow = claim_request());) {
+        struct queue *queue = slow->queue;
         pthread_mutex_unlock(&helpers_lock);
-        read->result = transfer(queue, read - queue->slow_reads, buffer, true);
+        slow->result = transfer(queue, slow - queue->slow_requests, buffer, true);
         pthread_mutex_lock(&helpers_lock);
-        /* Wake the queue's thread while holding the lock: once that thread has collected this read, it may
-         * free the queue. */
+        /* Wake the queue's thread while holding the lock: once that thread has collected this request, it
+         * may free the queue. */
         if (!queue->finished)
             eventfd_write(queue->wake_fd, 1);
-        read->next = queue->finished;
-        queue->finished = read;
+        slow->next = queue->finished;
+        queue->finished = slow;
         idle_helpers++;
     }
     idle_helpers--;
@@ -250,8 +251,8 @@ static bool pass_to_helper(struct queue *queue, int tag)
     bool passed = idle_helpers > 0;
     if (passed) {
         idle_helpers--;
-        queue->slow_reads[tag] = (struct slow_read){unclaimed, queue, 0};
-        unclaimed = &queue->slow_reads[tag];
+        queue->slow_requests[tag] = (struct slow_request){unclaimed, queue, 0};
+        unclaimed = &queue->slow_requests[tag];
     }
     pthread_mutex_unlock(&helpers_lock);
     pthread_cond_signal(&helper_wanted);
@@ -272,15 +273,12 @@ static void handle_request(struct queue *queue, int tag)
     struct stack *stack = queue->stack;
     int result = -EOPNOTSUPP;
     switch (ublksrv_get_op(request)) {
-    case UBLK_IO_OP_READ:
+    case UBLK_IO_OP_READ: case UBLK_IO_OP_WRITE:
         result = transfer(queue, tag, queue->buffer, false);
         if (result == -EAGAIN && pass_to_helper(queue, tag))
             return;
         if (result == -EAGAIN)
             result = transfer(queue, tag, queue->buffer, true);
-        break;
-    case UBLK_IO_OP_WRITE:
-        result = transfer(queue, tag, queue->buffer, true);
         break;
     case UBLK_IO_OP_DISCARD: case UBLK_IO_OP_WRITE_ZEROES:
         result = stack ? stack_discard(stack, request->start_sector * SECTOR,
@@ -297,15 +295,15 @@ static void watch_helpers(struct queue *queue)
     io_uring_sqe_set_data64(entry, HELPERS_FINISHED);
 }
 
-/* Reports the reads that helpers have finished. The queue's own thread must do this, since the kernel accepts
- * a result only from the thread that fetched the request. */
-static void commit_slow_reads(struct queue *queue)
+/* Reports the requests that helpers have finished. The queue's own thread must do this, since the kernel
+ * accepts a result only from the thread that fetched the request. */
+static void commit_slow_requests(struct queue *queue)
 {
     eventfd_t count;
     eventfd_read(queue->wake_fd, &count);
     pthread_mutex_lock(&helpers_lock);
     for (; queue->finished; queue->finished = queue->finished->next)
-        send_command(queue, UBLK_IO_COMMIT_AND_FETCH_REQ, queue->finished - queue->slow_reads,
+        send_command(queue, UBLK_IO_COMMIT_AND_FETCH_REQ, queue->finished - queue->slow_requests,
                      queue->finished->result);
     pthread_mutex_unlock(&helpers_lock);
     watch_helpers(queue);
@@ -324,7 +322,7 @@ static void serve(struct queue *queue)
         io_uring_for_each_cqe(&queue->ring, head, completion) {
             seen++;
             if (completion->user_data == HELPERS_FINISHED)
-                commit_slow_reads(queue);
+                commit_slow_requests(queue);
             else if (completion->res < 0)
                 live_tags--;
             else
