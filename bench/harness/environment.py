@@ -24,7 +24,7 @@ from aenvd.snap.repo.layout import DERIVED
 from bench.harness.client import Box, Client
 from tests.support import prepare
 from tests.support.daemon import KEY, Daemon
-from tests.support.releases import RELEASES, build_kits, unpack
+from tests.support.releases import RELEASES, build_kits, use_release
 
 FIRST_RELEASE = RELEASES[0]
 BEFORE_HISTORY = "51a3a85"  # a commit from just before the history was durable
@@ -136,7 +136,7 @@ class Bench:
         host = {key: self.settings[key] for key in ("vmm", "block.device", "firecracker.binary_path")}
         with self.scratch() as home, self.scratch() as source:
             daemon = Daemon(home, {**host, **settings})
-            daemon.command = [*unpack(commit, source), "serve"]
+            use_release(daemon, commit, source)
             with _started(daemon):
                 yield Client(daemon)
 
@@ -198,12 +198,13 @@ def _set_up(vmm: str) -> Path:
 
 
 def _default_settings() -> dict[str, object]:
-    """aenvd's defaults for the settings that tests reduce in the lab.
+    """aenvd's defaults for the settings that tests reduce.
 
     A benchmark must measure what users get.
     """
     defaults = Config()
     return {
+        "orchestrator.runners": defaults.max_runners,
         "snapshot.check_layers": defaults.snapshot.check_layers,
         "pool.low_watermark": defaults.pool.low_watermark,
         "pool.high_watermark": defaults.pool.high_watermark,

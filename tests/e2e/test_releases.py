@@ -20,7 +20,7 @@ from tests.support.guest.actions import (
 )
 from tests.support.guest.command_cases import differences_in, outcome
 from tests.support.images import build
-from tests.support.releases import RELEASES, unpack
+from tests.support.releases import RELEASES, use_release
 from tests.support.servers.internet import empty_internet, resolver
 from tests.support.servers.model import REFUSED, Model, ask, exposed, grant
 from tests.support.servers.sites import Site
@@ -51,12 +51,13 @@ def _upgraded(release, store, tmp_path, monkeypatch):
     (source := tmp_path / "source").mkdir()
     daemon = Daemon(tmp_path / "home", SMALL_GUESTS)
     daemon.use_in_sdk(monkeypatch)
-    daemon.command = [*unpack(release, source), "serve"]
+    todays_settings = daemon.settings
+    use_release(daemon, release, source)
     try:
         stored = store(daemon.start())
         assert daemon.api.get("/nodes").json()[0]["version"] == release  # so it really was that release
         daemon.stop()
-        daemon.command = [*AENVD, "serve"]
+        daemon.command, daemon.settings = [*AENVD, "serve"], todays_settings
         yield daemon.start(), stored
         assert daemon.take_errors() == []
     finally:
@@ -196,7 +197,7 @@ def test_its_collector_spares_what_an_upgraded_node_stores_beside_it(release, tm
     (source := tmp_path / "source").mkdir()
     shared = {**SMALL_GUESTS, "backend.posix_fs.snapshot_store": str(tmp_path / "repository")}
     old, new = Daemon(tmp_path / "old", shared), Daemon(tmp_path / "new", shared)
-    old.command = [*unpack(release, source), "serve"]
+    use_release(old, release, source)
     with ExitStack() as undo:
         for daemon in (old, new):
             undo.callback(daemon.dispose)

@@ -45,6 +45,12 @@ class _Worker:
                 return
             yield batch
 
+    def pytest_collection_modifyitems(self, config, items):
+        """A test's own time limit is meant to lengthen the usual one, so it must not shorten the lab's."""
+        for item in items:
+            if (limit := item.get_closest_marker("timeout")) and limit.args[0] < config.option.timeout:
+                item.add_marker(pytest.mark.timeout(config.option.timeout), append=False)
+
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session):
         items = {item.nodeid: item for item in session.items}

@@ -30,9 +30,7 @@ _FOR_LONG_RUNS = {
 _FOR_THE_LAB = {
     **SMALL_GUESTS,
     "machine.kernel_args": LEAN_KERNEL,
-    # Set only in the lab's own environment: the first release lacks these keys, and only a lab that runs on
-    # the host's clock needs them.
-    **(_FOR_LONG_RUNS if "AENVD_TEST_TIMEOUT" in os.environ else {}),
+    **_FOR_LONG_RUNS,
     "pool.low_watermark": 1,
     "pool.high_watermark": 1,
     "pool.sandboxes.high_watermark": 1,
@@ -180,6 +178,7 @@ class Daemon(Server):
             "block.device": DISKS,
             "firecracker.binary_path": str(FIRECRACKER / "firecracker"),
             "envd.init_timeout_secs": TIMEOUT,
+            "orchestrator.runners": 1,  # the default depends on the host's cores
             "log.format": "json",
             "image.registry.docker_config": "$AENV_HOME/docker",
             **(_FOR_THE_LAB if IN_LAB else {}),

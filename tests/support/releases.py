@@ -8,6 +8,8 @@ from pathlib import Path
 
 RELEASES = ["0bdc91f"]
 
+# Settings that the tests give their daemons, and that the first release would refuse.
+_NEWER_SETTINGS = ("orchestrator.runners", "template.builder_vcpus", "template.builder_memory_mib")
 _PROJECT = Path(__file__).parents[2]
 
 
@@ -17,6 +19,12 @@ def unpack(release, folder):
     subprocess.run(["tar", "-xC", folder], input=archive, check=True)
     (folder / "aenvd/__init__.py").write_text(f"__version__ = {release!r}")
     return ["env", f"--chdir={folder}", f"PYTHONPATH={folder}", sys.executable, "-m", "aenvd"]
+
+
+def use_release(daemon, release, folder):
+    """Have a daemon that has not started run a release, whose source is extracted into `folder`."""
+    daemon.command = [*unpack(release, folder), "serve"]
+    daemon.settings = {key: value for key, value in daemon.settings.items() if key not in _NEWER_SETTINGS}
 
 
 def build_kits(deps, releases=RELEASES):

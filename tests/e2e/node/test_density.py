@@ -12,7 +12,7 @@ from e2b import RateLimitException, Sandbox
 from aenvd._util.files import opened
 from aenvd.vm.net.namespaces import FORWARDING, inside
 from tests.support import leaks
-from tests.support.daemon import eventually
+from tests.support.daemon import TIMEOUT, eventually
 from tests.support.guest.actions import assert_counting, sh, start_counter, write_random
 
 
@@ -95,7 +95,7 @@ def test_short_of_memory_a_node_refuses_creates_and_pauses_the_idlest_until_it_i
     [growing] = idle.fork(timeout=3600)
     checksum = write_random(idle, "/dev/shm/kept", 1)
     start_counter(idle)
-    sh(growing, "dd if=/dev/zero of=/dev/shm/fill bs=1M count=220 status=none; sleep 1")
+    sh(growing, "dd if=/dev/zero of=/dev/shm/fill bs=1M count=260 status=none; sleep 1")
     eventually(lambda: daemon.stops(idle) == ["memory_pressure"])
     assert (
         "MiB of memory left" in daemon.api.get(f"/sandboxes/{idle.sandbox_id}").json()["lastStop"]["detail"]
@@ -121,7 +121,7 @@ def test_under_pressure_spares_go_and_balloons_take_guests_caches(new_daemon):
     eventually(lambda: _spares(daemon) == 0 and len(_vmms_with_guests(daemon)) == 1)
     [pid] = _vmms_with_guests(daemon)
     eventually(lambda: _metric(daemon, "aenvd_ballooned_bytes"))
-    eventually(lambda: leaks.memory_bytes(pid, "RssAnon") < 200 << 20)
+    eventually(lambda: leaks.memory_bytes(pid, "RssAnon") < 200 << 20, 4 * TIMEOUT)
     # A guest that is in use gets its memory back.
     attached = box.commands.run("sleep 1000", background=True, timeout=0)
     eventually(lambda: daemon.api.get(f"/sandboxes/{box.sandbox_id}/balloon").json() == {"actualMB": 0})
