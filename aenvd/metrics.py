@@ -83,6 +83,17 @@ def operation_timings() -> dict[str, Timing]:
     return {operation: Timing(buckets[operation], seconds) for operation, seconds in sums.items()}
 
 
+def counts_by_label(counter: Counter) -> dict[str, int]:
+    """Return the values of a counter that has one label."""
+    samples = (each for family in counter.collect() for each in family.samples)
+    return {
+        label: int(each.value)
+        for each in samples
+        if each.name.endswith("_total")
+        for label in each.labels.values()
+    }
+
+
 @contextmanager
 def phase(name: str) -> Iterator[None]:
     """Time the block as a phase of the current operation. A block that raises is not recorded."""

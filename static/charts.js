@@ -9,10 +9,13 @@ const GAP_SECONDS = 90;
 const HEIGHT = 170;
 
 const brief = (number) => Number(number.toPrecision(3)).toLocaleString("en");
+const COUNT = { show: (value) => value.toLocaleString("en"), steps: [1, 2, 5].flatMap((n) => [0, 1, 2, 3, 4, 5, 6].map((p) => n * 10 ** p)) };
+// A unit's `column` turns the samples into the values to plot. Without one, each sample's own value is plotted.
 const UNITS = {
-  count: { show: (value) => value.toLocaleString("en"), steps: [1, 2, 5].flatMap((n) => [0, 1, 2, 3, 4, 5, 6].map((p) => n * 10 ** p)) },
+  count: COUNT,
+  perMinute: { ...COUNT, column: growthInLastMinute },
   percent: { show: (value) => `${brief(value)}%` },
-  seconds: { show: (value) => (value < 1 ? `${brief(value * 1000)} ms` : `${brief(value)} s`) },
+  seconds: { show: (value) => (value < 1 ? `${brief(value * 1000)} ms` : `${brief(value)} s`), column: meansSincePrevious },
   bytes: {
     steps: Array.from({ length: 50 }, (_, power) => 2 ** power),
     show(value) {
@@ -41,11 +44,34 @@ function withGaps(samples) {
   );
 }
 
-/** Returns the value to plot. For a cumulative [total, count] pair, that is the mean since the previous sample. */
-function valueOf(key, sample, before) {
-  if (!Array.isArray(sample[key])) return sample[key] ?? null;
-  const [total, count] = sample[key].map((value, at) => value - before?.[key]?.[at]);
-  return count > 0 && total >= 0 ? total / count : null;
+function ownValues(key, samples) {
+  return samples.map((sample) => sample[key] ?? null);
+}
+
+/** Returns how much a counter grew from each sample to the next. That is null if a node came, went or restarted. */
+function growths(samples, counterOf) {
+  return samples.map((sample, at) => {
+    const before = samples[at - 1];
+    const growth = before && before.nodes === sample.nodes ? counterOf(sample) - counterOf(before) : NaN;
+    return growth >= 0 ? growth : null;
+  });
+}
+
+function growthInLastMinute(key, samples) {
+  const steps = growths(samples, (sample) => sample[key]);
+  let first = 0;
+  let sum = 0;
+  return samples.map((sample, at) => {
+    sum += steps[at];
+    while (samples[first].time <= sample.time - 60) sum -= steps[first++];
+    return steps[at] === null ? null : sum;
+  });
+}
+
+/** Each sample has a cumulative [total, count] pair. */
+function meansSincePrevious(key, samples) {
+  const [totals, counts] = [0, 1].map((part) => growths(samples, (sample) => sample[key]?.[part]));
+  return counts.map((count, at) => (count && totals[at] !== null ? totals[at] / count : null));
 }
 
 const clock = (time, withSeconds) => new Date(time * 1000).toTimeString().slice(0, withSeconds ? 8 : 5);
@@ -53,7 +79,7 @@ const clock = (time, withSeconds) => new Date(time * 1000).toTimeString().slice(
 class Chart {
   constructor(figure) {
     const { unit, series, minTop } = JSON.parse(figure.dataset.chart);
-    const { show, steps } = UNITS[unit];
+    const { show, steps, column = ownValues } = UNITS[unit];
     const frame = figure.querySelector(".plot");
     const entries = [...figure.querySelectorAll(".legend li")];
     const swatch = (at) => getComputedStyle(entries[at].firstChild).color;
@@ -94,15 +120,14 @@ class Chart {
       series: [{}, ...lines],
       hooks: { setCursor: [showValues], setData: [showValues] },
     };
-    this.keys = series.map(([, key]) => key);
+    this.columnsOf = (samples) => series.map(([, key]) => column(key, samples));
     this.plot = new uPlot(options, [[], ...series.map(() => [])], frame);
     new ResizeObserver(() => this.plot.setSize({ width: frame.clientWidth, height: HEIGHT })).observe(frame);
     document.addEventListener("themechange", () => this.plot.redraw(false));
   }
 
   show(samples) {
-    const columns = this.keys.map((key) => samples.map((sample, at) => valueOf(key, sample, samples[at - 1])));
-    if (samples.length) this.plot.setData([samples.map((sample) => sample.time), ...columns]);
+    if (samples.length) this.plot.setData([samples.map((sample) => sample.time), ...this.columnsOf(samples)]);
   }
 }
 

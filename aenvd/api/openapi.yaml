@@ -1391,6 +1391,9 @@ components:
         drainFailure: {$ref: "#/components/schemas/Error"}
         machineInfo: *names
         metrics: {type: object}
+        sandboxQueuedCount: {<<: *count, description: "The part of sandboxStartingCount that waits for room or for its turn"}
+        refusals: {description: "Since the daemon started, by the resource that was short", additionalProperties: *count}
+        stops: {description: "Since the daemon started, by cause", additionalProperties: *count}
         cache: {required: [usedBytes, limitBytes], additionalProperties: *count}
         latencies: {additionalProperties: {$ref: "#/components/schemas/Latency"}}
         builds: {type: array, items: {required: [templateID, buildID, name, status, createdAt], properties: {status: *status}}}

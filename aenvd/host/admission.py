@@ -96,9 +96,14 @@ class Admission:
         return min(rooms, key=lambda room: room.percent)
 
     @property
+    def queued(self) -> int:
+        """How many starts are waiting for room, or for their turn."""
+        return self.queue.waiting + self._room_queue.waiting
+
+    @property
     def starting(self) -> int:
         """How many sandboxes are starting, or are queued to start."""
-        return len(self._starting) + self.queue.waiting + self._room_queue.waiting
+        return len(self._starting) + self.queued
 
     @property
     def is_short_of_disk(self) -> bool:

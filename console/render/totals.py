@@ -1,6 +1,7 @@
 """Sums the figures of all nodes, for the Overview page and the list of sandboxes."""
 
 import math
+import zlib
 from collections import Counter
 
 from attrs import Factory, define
@@ -8,6 +9,7 @@ from attrs import Factory, define
 from aenvd.console.client.api import Json
 
 _OPERATIONS = ("create", "resume", "pause", "fork", "checkpoint", "rollback", "snapshot", "kill")
+_CRASHES = ("guest_panic", "host_oom", "vmm_crash", "storage", "node_lost", "power_loss")
 
 
 @define
@@ -26,12 +28,17 @@ class Latency:
 
 def _figures(node: Json) -> dict[str, int]:
     metrics, cache = node["metrics"], node.get("cache", {})
+    queued, stops = node.get("sandboxQueuedCount", 0), node.get("stops", {})
     return {
         "running": node["sandboxCount"],
         "paused": node["sandboxPausedCount"],
-        "starting": node["sandboxStartingCount"],
+        "starting": node["sandboxStartingCount"] - queued,
+        "queued": queued,
         "creates": node["createSuccesses"],
         "failed_creates": node["createFails"],
+        "resumes": node.get("latencies", {}).get("resume", {}).get("count", 0),
+        "refusals": sum(node.get("refusals", {}).values()),
+        "crashes": sum(stops.get(cause, 0) for cause in _CRASHES),
         "promised": metrics["allocatedMemoryBytes"],
         "used": metrics.get("sandboxMemoryBytes", 0),
         "host_used": metrics["memoryUsedBytes"],
@@ -46,7 +53,7 @@ class Totals:
     def __init__(self, nodes: list[Json]) -> None:
         reporting = [node for node in nodes if "metrics" in node]
         self.silent = [node["id"] for node in nodes if "metrics" not in node]
-        self.node_count = len(reporting)
+        self._reporting = sorted(node["id"] for node in reporting)
         self.vmms = Counter(node["vmm"] for node in reporting)
         self.figures: Counter[str] = Counter()
         latencies = {operation: Latency() for operation in _OPERATIONS}
@@ -63,6 +70,8 @@ class Totals:
         """Return the current figures for charts.js.
 
         Each operation has a [total seconds, count] pair. The chart plots the mean latency between samples.
+        `nodes` is a checksum of the nodes' IDs, since only sums over the same nodes can be subtracted.
         """
-        pairs = {name: self.latencies.get(name, Latency()) for name in _OPERATIONS}
-        return {**self.figures, **{name: [latency.seconds, latency.count] for name, latency in pairs.items()}}
+        latencies = {name: self.latencies.get(name, Latency()) for name in _OPERATIONS}
+        pairs = {name: [latency.seconds, latency.count] for name, latency in latencies.items()}
+        return {**self.figures, **pairs, "nodes": zlib.crc32(" ".join(self._reporting).encode())}
