@@ -10,12 +10,13 @@ from aenvd.api.control.app import call_quart
 from aenvd.console.auth.rights import current_rights
 from aenvd.console.context import Console
 from aenvd.console.pages import builds, catalog, groups, overview, resources, sandbox_list, sign_in, teams
-from aenvd.console.pages.sandbox import actions, files, lineage, network, tabs, timeline
+from aenvd.console.pages.files import browser
+from aenvd.console.pages.sandbox import actions, lineage, network, tabs, timeline
 from aenvd.proxy.exchange import Exchange
 
 _FORM_LIMIT = 1 << 20
-_SECTIONS = (sign_in, overview, sandbox_list, groups, catalog, builds, resources, teams)
-_SANDBOX_PAGES = (tabs, actions, timeline, files, network, lineage)
+_SECTIONS = (sign_in, overview, sandbox_list, groups, catalog, builds, resources, teams, browser)
+_SANDBOX_PAGES = (tabs, actions, timeline, network, lineage)
 
 
 class _Id(BaseConverter):

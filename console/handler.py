@@ -1,8 +1,9 @@
 """The console's entry point: an HTTP handler that serves /console/ and passes other requests to the API."""
 
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 
 from aenvd._util.tasks import background, in_abandoned_thread, logging_failure
 from aenvd.config.schema import Config
@@ -13,7 +14,7 @@ from aenvd.console.client.transport import LocalTransport
 from aenvd.console.context import Console
 from aenvd.console.failures import report
 from aenvd.console.pages import sign_in
-from aenvd.console.pages.sandbox import transfers
+from aenvd.console.pages.files import transfers
 from aenvd.console.pages.sandbox.terminal import serve_terminal
 from aenvd.console.render import static_files
 from aenvd.console.render.jinja import Renderer
@@ -39,11 +40,13 @@ _HEADERS = {
     "Cache-Control": "no-store",
 }
 # These routes stream their bodies, so they bypass Quart.
-_STREAM_PATH = re.compile(r"/console/sandboxes/([a-z0-9]{20})/(\w+)")
-_STREAMS = {
-    ("GET", "shell"): serve_terminal,
-    ("GET", "download"): transfers.download,
-    ("PUT", "upload"): transfers.upload,
+_STREAM_PATH = re.compile(r"/console/(?P<section>\w+)/(?P<id>[a-z0-9]{20,24})/(?P<kind>\w+)")
+_STREAMS: dict[tuple[str, str, str], Callable[[Exchange, ApiClient, str], Awaitable[None]]] = {
+    ("GET", "sandboxes", "shell"): serve_terminal,
+    ("GET", "sandboxes", "download"): partial(transfers.download, "sandboxes"),
+    ("PUT", "sandboxes", "upload"): partial(transfers.upload, "sandboxes"),
+    ("GET", "volumes", "download"): partial(transfers.download, "volumes"),
+    ("PUT", "volumes", "upload"): partial(transfers.upload, "volumes"),
 }
 
 
@@ -54,7 +57,7 @@ async def _fetch_missing_packages(config: Config) -> None:
         log.warning("the console has no terminal and no charts; run `aenvd setup`", error=str(error))
 
 
-def _session_of_stream(exchange: Exchange, sessions: Sessions, id: str, kind: str) -> str:
+def _session_of_stream(exchange: Exchange, sessions: Sessions, kind: str) -> str:
     """Identify the session of a terminal, an upload or a download.
 
     A browser cannot add the token's header to a link or a WebSocket. So a download's link carries a ticket,
@@ -62,7 +65,9 @@ def _session_of_stream(exchange: Exchange, sessions: Sessions, id: str, kind: st
     """
     if kind == "download":
         query = exchange.query
-        return sessions.identify_by_ticket(exchange, id + query.get("path", ""), query.get("ticket", ""))
+        return sessions.identify_by_ticket(
+            exchange, exchange.path + query.get("path", ""), query.get("ticket", "")
+        )
     return sessions.identify(exchange, offered_protocols(exchange)[-1] if kind == "shell" else None)
 
 
@@ -78,11 +83,11 @@ def _needs_loader(exchange: Exchange, sessions: Sessions) -> bool:
 async def _serve(exchange: Exchange, console: Console, pages: Pages) -> None:
     check_origin(exchange)
     match, sessions = _STREAM_PATH.fullmatch(exchange.path), console.sessions
-    if match and (stream := _STREAMS.get((exchange.method, match[2]))):
+    if match and (stream := _STREAMS.get((exchange.method, match["section"], match["kind"]))):
         with exchange.while_connected:
-            session = _session_of_stream(exchange, sessions, match[1], match[2])
+            session = _session_of_stream(exchange, sessions, match["kind"])
             async with sessions.until_revoked(session):
-                await stream(exchange, sessions.api_for(session), match[1])
+                await stream(exchange, sessions.api_for(session), match["id"])
     elif exchange.path.startswith(static_files.PREFIX) and exchange.method == "GET":
         await console.static.serve(exchange)
     elif _needs_loader(exchange, sessions):

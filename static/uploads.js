@@ -26,18 +26,18 @@ function send(url, file) {
 }
 
 async function uploadAll(files) {
-  const { folder, upload: sandbox } = browser().dataset;
+  const { folder, upload: owner } = browser().dataset;
   const uploaded = [];
   sending += 1;
   for (const [at, file] of files.entries()) {
     const name = file.webkitRelativePath || file.name;
     const query = new URLSearchParams({ path: `${folder}/${name}` });
     try {
-      if (JSON.parse(await request(`${sandbox}/files/exists?${query}`))) {
-        if (!(await confirmed(`Replace ${name}? The sandbox has a file of that name.`, "Replace"))) continue;
+      if (JSON.parse(await request(`${owner}/files/exists?${query}`))) {
+        if (!(await confirmed(`Replace ${name}? There is a file of that name already.`, "Replace"))) continue;
         query.set("replace", "1");
       }
-      await send(`${sandbox}/upload?${query}`, file);
+      await send(`${owner}/upload?${query}`, file);
       uploaded.push(name);
     } catch (error) {
       const rest = files.length - at - 1;

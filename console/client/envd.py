@@ -63,17 +63,6 @@ class EnvdClient(ApiClient):
             return NotRunning()
         return await super()._error(reply)
 
-    async def entry_if_any(self, path: str) -> Json:
-        try:
-            return (await self.files("Stat", path))["entry"]
-        except CallError as error:
-            if error.status != 404:
-                raise
-            return None
-
-    async def files(self, method: str, path: str) -> Json:
-        return await self.post(f"/filesystem.Filesystem/{method}", {"path": path})
-
     async def processes(self, method: str, **message: object) -> Json:
         return await self.post(f"/process.Process/{method}", message)
 

@@ -221,7 +221,9 @@ def _check_data_plane(url, ids, owners, others):
 
 def _console_routes():
     routes = _rules(Pages(SimpleNamespace(sessions=None))._quart)
-    routes |= {(method, f"/console/sandboxes/{{id}}/{kind}") for method, kind in _STREAMS if kind != "shell"}
+    routes |= {
+        (method, f"/console/{section}/{{id}}/{kind}") for method, section, kind in _STREAMS if kind != "shell"
+    }
     return sorted(each for each in routes if "/sign-" not in each[1])
 
 

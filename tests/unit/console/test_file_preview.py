@@ -2,7 +2,7 @@
 
 import pytest
 
-from aenvd.console.pages.sandbox.files import preview_text
+from aenvd.console.pages.files.browser import preview_text
 
 
 @pytest.mark.parametrize(
