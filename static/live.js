@@ -13,6 +13,7 @@ const loadedFrom = new WeakMap();
 let timer;
 let inFlight;
 let holds = 0;
+let refreshedAt = Date.now();
 
 export const isAtEnd = (box) => box.scrollHeight - box.scrollTop - box.clientHeight < 8;
 
@@ -54,11 +55,19 @@ function stop() {
   inFlight?.abort();
 }
 
+const hasLivePart = () => document.querySelector("[data-live]") !== null;
+const refreshPeriods = () => [...document.querySelectorAll("[data-refresh]")].map((part) => Number(part.dataset.refresh)).filter(Boolean);
+
+/** Refreshes the whole page if a [data-refresh] part has outlived its period. Otherwise polls the live parts. */
+function renew() {
+  if (refreshPeriods().some((seconds) => Date.now() - refreshedAt >= 1000 * seconds)) refresh();
+  else if (hasLivePart()) refresh({ isPoll: true });
+  else schedule();
+}
+
 function schedule() {
   clearTimeout(timer);
-  if (!holds && !document.hidden && document.querySelector("[data-live]")) {
-    timer = setTimeout(() => refresh({ isPoll: true }), POLL_MS);
-  }
+  if (!holds && !document.hidden && (hasLivePart() || refreshPeriods().length)) timer = setTimeout(renew, POLL_MS);
 }
 
 function warnStale(reason) {
@@ -75,6 +84,7 @@ export async function refresh({ isPoll = false } = {}) {
     const page = parsePage(await request(location.href, { signal, headers: isPoll ? { "X-Poll": "1" } : {} }));
     if (isPoll && page.getElementById("main").dataset.stamp !== main.dataset.stamp) return await refresh();
     apply(page, isPoll ? "[data-live]" : "[data-live], [data-refresh]");
+    if (!isPoll) refreshedAt = Date.now();
     document.getElementById("stale").hidden = true;
   } catch (error) {
     if (own.signal.aborted) return;
@@ -110,7 +120,7 @@ if (main) {
   settle([]);
   schedule();
   document.addEventListener("visibilitychange", () => {
-    if (!document.hidden && !holds && document.querySelector("[data-live]")) refresh({ isPoll: true });
+    if (!document.hidden && !holds) renew();
   });
   // Reload a page restored from the back/forward cache, since it may have been left in the middle of an action.
   addEventListener("pageshow", (event) => event.persisted && location.reload());

@@ -1,11 +1,14 @@
 """The pages for templates and snapshots: their lists, their tags and their layers."""
 
+import zlib
+
 from quart import Blueprint, Response, request
 
 from aenvd.console.client.api import segment
-from aenvd.console.context import api, form_reply, listing, render
+from aenvd.console.context import api, form_reply, is_poll, listing, render
 from aenvd.console.forms import submitted
 from aenvd.errors import Conflict, NotFound
+from aenvd.proxy.exchange import encode_json
 
 routes = Blueprint("catalog", __name__)
 
@@ -16,8 +19,11 @@ _RECENT_BUILDS = 10
 @routes.get("/templates")
 async def list_templates() -> Response:
     found = await listing("/v2/templates", {"search": request.args.get("search", "").strip()})
-    builds = await api().get("/builds", {"limit": _RECENT_BUILDS})
-    return render("templates.html", listing=found, builds=builds)
+    # Listing builds reads the name of every build in the repository, so a poll leaves them out. The stamp
+    # makes the page fetch them when a template changes.
+    builds = [] if is_poll() else await api().get("/builds", {"limit": _RECENT_BUILDS})
+    stamp = zlib.crc32(encode_json(found.page.rows))
+    return render("templates.html", listing=found, builds=builds, stamp=stamp)
 
 
 @routes.get("/snapshots")
