@@ -195,6 +195,32 @@ paths:
           description: By sandbox
           content: {application/json: {schema: {type: object, required: [sandboxes], properties: {sandboxes: {additionalProperties: {$ref: "#/components/schemas/Metric"}}}}}}
         default: *error
+  /sandboxes/groups:
+    get:
+      summary: Count sandboxes by the value of a metadata key
+      parameters: [{name: key, in: query, schema: *text, description: "Without it, only the keys are counted"}]
+      responses:
+        "200":
+          description: A gateway leaves out the nodes that do not answer, and names them in X-Missing-Nodes
+          content:
+            application/json:
+              schema:
+                type: object
+                required: [keys, groups]
+                properties:
+                  keys: {type: object, additionalProperties: *count, description: "The 50 commonest metadata keys, and how many sandboxes have each"}
+                  groups:
+                    type: array
+                    description: One for each value, with the latest start first
+                    items:
+                      type: object
+                      required: [value, startedAt, running, paused]
+                      properties:
+                        value: *text
+                        startedAt: *time
+                        running: *count
+                        paused: {type: object, additionalProperties: *count, description: By the cause of the last stop}
+        default: *error
   /sandboxes/{id}:
     parameters: [*id]
     get:

@@ -29,6 +29,11 @@ def segment(text: str) -> str:
     return quote(text, safe="")
 
 
+def missing_nodes(reply: LocalReply) -> list[str]:
+    """The IDs of the nodes that did not answer the gateway."""
+    return [id.strip() for id in reply.headers.get("x-missing-nodes", "").split(",") if id]
+
+
 class ApiClient:
     """Sends requests with `credentials` as headers, and omits empty query values. Methods raise CallError."""
 
@@ -79,8 +84,9 @@ class ApiClient:
 
     async def page(self, path: str, query: Query) -> Page:
         async with self.open("GET", path, query) as reply:
-            missing = [id.strip() for id in reply.headers.get("x-missing-nodes", "").split(",") if id]
-            return Page(json.loads(await reply.read()), reply.headers.get("x-next-token", ""), missing)
+            return Page(
+                json.loads(await reply.read()), reply.headers.get("x-next-token", ""), missing_nodes(reply)
+            )
 
     async def all_pages(self, path: str, query: Query | None = None) -> Page:
         """Fetch a whole list, as one page."""

@@ -1,12 +1,13 @@
 """Groups sandboxes by the value of one metadata key, and acts on a whole group."""
 
+import json
 from collections import Counter, defaultdict
 
 from attrs import Factory, define
 from quart import Blueprint, Response, request
 
 from aenvd._util.clock import now
-from aenvd.console.client.api import Json
+from aenvd.console.client.api import Json, missing_nodes
 from aenvd.console.client.transport import CallError
 from aenvd.console.context import api, form_reply, render
 from aenvd.console.forms import submitted
@@ -40,15 +41,16 @@ async def _latest_ended() -> list[Json]:
     return list(found.values())
 
 
-def _group_by(key: str, sandboxes: list[Json], ended: list[Json]) -> dict[str, Group]:
-    groups: defaultdict[str, Group] = defaultdict(Group)
-    for sandbox in sandboxes:
-        if (value := sandbox["metadata"].get(key)) is None:
-            continue
-        if sandbox["state"] == "running":
-            groups[value].running += 1
-        else:
-            groups[value].paused[sandbox.get("lastStop", {}).get("cause", "paused")] += 1
+async def _count_existing(key: str) -> tuple[Json, list[str]]:
+    """Return the API's counts of the sandboxes that have not ended, and the nodes that did not answer."""
+    async with api().open("GET", "/sandboxes/groups", {"key": key}) as reply:
+        return json.loads(await reply.read()), missing_nodes(reply)
+
+
+def _group_by(key: str, existing: list[Json], ended: list[Json]) -> dict[str, Group]:
+    groups = defaultdict(
+        Group, {each["value"]: Group(each["running"], Counter(each["paused"])) for each in existing}
+    )
     for kill in ended:
         if (value := kill["sandbox_metadata"].get(key)) is not None:
             groups[value].ended[kill["cause"]] += 1
@@ -57,18 +59,20 @@ def _group_by(key: str, sandboxes: list[Json], ended: list[Json]) -> dict[str, G
 
 @routes.get("/groups")
 async def show() -> Response:
-    found, ended = await api().all_pages("/v2/sandboxes"), await _latest_ended()
-    all_metadata = [each["metadata"] for each in found.rows] + [each["sandbox_metadata"] for each in ended]
-    keys = [key for key, _ in Counter(key for each in all_metadata for key in each).most_common(_MAX_KEYS)]
-    key = request.args.get("key") or next(iter(keys), "")
-    groups = list(_group_by(key, found.rows, ended).items())
+    key, ended = request.args.get("key", ""), await _latest_ended()
+    counts, missing = await _count_existing(key)
+    uses = Counter(counts["keys"]) + Counter(name for each in ended for name in each["sandbox_metadata"])
+    keys = [name for name, _ in uses.most_common(_MAX_KEYS)]
+    if keys and not key:
+        counts, missing = await _count_existing(key := keys[0])
+    groups = list(_group_by(key, counts["groups"], ended).items())
     return render(
         "groups.html",
         key=key,
         keys=keys,
         groups=groups[:_MAX_GROUPS],
         total=len(groups),
-        missing_nodes=found.missing_nodes,
+        missing_nodes=missing,
         ended_cut_at=len(ended) > _MAX_ENDED - _EVENTS_PER_PAGE and _MAX_ENDED,
         counted_at=now().isoformat(),
     )

@@ -9,6 +9,7 @@ from aenvd._util.validation import shown
 from aenvd.api.control.listing import first_page, merge_rows
 from aenvd.api.control.paging import NEXT_TOKEN_HEADER
 from aenvd.api.control.routes.branching import MAX_LINEAGE_POINTS
+from aenvd.api.control.routes.groups import merge_groups
 from aenvd.api.control.routes.telemetry import merge_latest
 from aenvd.api.envd.signatures import is_well_formed
 from aenvd.api.formatting import timestamp
@@ -84,6 +85,13 @@ class Aggregator:
         replies, missing = await self._relay_to_all(exchange)
         await exchange.reply(
             200, merge_latest(each.result() for each in replies.values()), _missing_nodes_header(missing)
+        )
+
+    async def groups(self, exchange: Exchange) -> None:
+        """Answer `GET /sandboxes/groups`, with the sums of the nodes' counts."""
+        replies, missing = await self._relay_to_all(exchange)
+        await exchange.reply(
+            200, merge_groups(each.result() for each in replies.values()), _missing_nodes_header(missing)
         )
 
     async def pools(self, exchange: Exchange) -> None:

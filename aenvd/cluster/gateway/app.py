@@ -145,6 +145,8 @@ class Gateway:
                 await aggregator.sandboxes(exchange)
             case "GET", ["sandboxes", "metrics"]:
                 await aggregator.samples(exchange)
+            case "GET", ["sandboxes", "groups"]:
+                await aggregator.groups(exchange)
             case "GET", ["sandboxes", _, "lineage"] if id:
                 await self._lineage(exchange, id)
             case _ if id:

@@ -156,7 +156,7 @@ def test_every_route_answers_as_described(new_daemon, registry):
     readable = f"""
         /health /metrics /openapi.yaml /nodes /nodes/{handle["clientID"]} /sandboxes /v2/sandboxes
         {box} {box}/stops {box}/balloon {box}/metrics {box}/logs /v2{box}/logs {box}/custom-extension-params
-        /sandboxes/metrics?sandbox_ids={handle["sandboxID"]} /snapshots /snapshots/saved
+        /sandboxes/metrics?sandbox_ids={handle["sandboxID"]} /sandboxes/groups /snapshots /snapshots/saved
         /templates /v2/templates /templates/made /v2/templates/made /templates/aliases/made
         /builds /templates/made/tags /templates/made/builds {route}/status {route}/logs
         {box}/checkpoints {box}/checkpoints/{point} {box}/lineage {box}/diff?memory=false /pools
