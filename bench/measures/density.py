@@ -4,19 +4,17 @@ import os
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 
 import httpx
-from attrs import evolve
 
-from aenvd.sandbox.database import Database
-from aenvd.snap.repo.catalog import random_id
 from bench.harness.client import Box, Client, milliseconds
 from bench.harness.environment import Bench
 from bench.harness.host_memory import empty_page_cache, free_mib
 from bench.harness.rows import Row
 from bench.measures.sharing import TURN
 from tests.support.daemon import KEY
+from tests.support.many_paused import copy_paused
 
 
 @contextmanager
@@ -106,12 +104,8 @@ def _with_paused(client: Client, count: int) -> tuple[Client, Box]:
     All but one are copied records, which is all that a listing of sandboxes reads.
     """
     client.pause(box := client.create())
-    client.daemon.stop()
-    with closing(Database(client.daemon.records.parent)) as records:
-        [record] = records.load()
-        for _ in range(count - 1):
-            records.save(evolve(record, id=random_id()), None, {})
-    return Client(client.daemon.start()), box
+    copy_paused(client.daemon, count)
+    return Client(client.daemon), box
 
 
 def many_paused(bench: Bench) -> Iterator[Row]:
@@ -128,11 +122,11 @@ def many_paused(bench: Bench) -> Iterator[Row]:
 
 
 def _console_lists(bench: Bench, count: int, urls: list[str]) -> Iterator[Row]:
-    """Time the console's list, and a search that matches nothing and so reads every record.
+    """Time the console's list, and the pages that read every record: a search with no match, and Groups.
 
-    The baseline for both is the plain list on the node with few sandboxes.
+    The baseline for each is the plain list on the node with few sandboxes.
     """
-    many, few = (f"{url}/console/sandboxes" for url in urls)
+    many, few = f"{urls[0]}/console", f"{urls[1]}/console/sandboxes"
     with httpx.Client() as browser:
         grant = browser.post(f"{urls[0]}/console/sign-in", data={"key": KEY}).raise_for_status()
         browser.headers["X-CSRF-Token"] = grant.json()["token"]
@@ -140,8 +134,12 @@ def _console_lists(bench: Bench, count: int, urls: list[str]) -> Iterator[Row]:
         def visit(url: str) -> float:
             return milliseconds(lambda: browser.get(url).raise_for_status())
 
-        for name, query, bound in [("list", "", 1.5), ("search with no match", "?search=absent", 3)]:
-            pairs = [(visit(many + query), visit(few)) for _ in range(bench.scaled(300, 3))]
+        for name, page, bound in [
+            ("list", "/sandboxes", 1.5),
+            ("search with no match", "/sandboxes?search=absent", 3),
+            ("Groups", "/groups?key=task", 10),
+        ]:
+            pairs = [(visit(many + page), visit(few)) for _ in range(bench.scaled(300, 3))]
             yield Row(
                 f"The console's {name}, {count} paused", "ms", *zip(*pairs, strict=True), "at most", bound
             )

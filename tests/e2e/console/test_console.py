@@ -1,4 +1,4 @@
-"""The console as a person uses it: in Chromium, on real sandboxes."""
+"""The console as a person uses it: in a browser, on real sandboxes."""
 
 import os
 import re
@@ -12,14 +12,13 @@ from e2b import Sandbox
 from playwright.sync_api import expect
 
 from tests.e2e.console.test_console_guards import ECHO
-from tests.support.browser import visiting
-from tests.support.daemon import eventually
+from tests.support.browser import MARKUP, in_both_browsers, signed_in, visiting
+from tests.support.daemon import eventually, free_port
 from tests.support.guest.actions import sh
 from tests.support.images import busybox, cold, entry, publish, tar
 
-MARKUP = "<img src=x onerror=alert(1)>"
 
-
+@in_both_browsers
 def test_sign_in_create_and_use_the_terminal(daemon, browser):
     with visiting(browser, daemon.url) as me:
         page = me.page
@@ -34,8 +33,8 @@ def test_sign_in_create_and_use_the_terminal(daemon, browser):
         page.locator("[name=environment]").fill("WHO=wörld")
         me.press("Create")
 
-        me.type(r"KEPT=$((6 * 7)); printf '\e[38;2;255;120;0m%s\e[0m\n' «$WHO»", "«wörld»")
-        expect(page.locator("#terminal span", has_text="«wörld»")).to_have_css("color", "rgb(255, 120, 0)")
+        me.type(r"KEPT=$((6 * 7)); printf '\e[38;2;255;120;0m%s\e[0m\n' [$WHO]", "[wörld]")
+        expect(page.locator("#terminal span", has_text="[wörld]")).to_have_css("color", "rgb(255, 120, 0)")
         page.set_viewport_size({"width": 700, "height": 700})
         me.type("until [ $(stty size | cut -d' ' -f2) -lt 90 ]; do sleep 0.1; done; echo fits$KEPT", "fits42")
         # Paste and print more bytes than the terminal's flow-control windows for input and output hold.
@@ -43,7 +42,7 @@ def test_sign_in_create_and_use_the_terminal(daemon, browser):
         paste = """text => {
             const clipboardData = new DataTransfer();
             clipboardData.setData("text/plain", text);
-            document.activeElement.dispatchEvent(new ClipboardEvent("paste", {clipboardData}));
+            document.activeElement.dispatchEvent(Object.assign(new Event("paste"), {clipboardData}));
         }"""
         page.evaluate(paste, ("é" * 499 + "\n") * 80)
         page.keyboard.press("Control+d")
@@ -66,6 +65,17 @@ def test_sign_in_create_and_use_the_terminal(daemon, browser):
         assert page.context.cookies() == []
 
 
+@pytest.mark.parametrize("browser", ["firefox"], indirect=True)
+def test_firefox_creates_a_sandbox_types_in_it_and_kills_it(daemon, me):
+    me.open_tab("New sandbox")
+    me.press("Create")
+    me.type("echo fox$((6 * 7))", "fox42")
+    me.answer("Kill", "Kill")
+    me.sees("No sandboxes yet")
+    assert daemon.api.get("/v2/sandboxes").json() == []
+
+
+@in_both_browsers
 def test_files_ports_processes_logs_and_policy(daemon, me, box):
     page, content = me.page, os.urandom(1 << 20)
     page.goto(f"/console/sandboxes/{box.sandbox_id}/files")
@@ -74,9 +84,7 @@ def test_files_ports_processes_logs_and_policy(daemon, me, box):
     files = {"data.bin": content, f"{MARKUP}.html": MARKUP.encode()}
     chosen = [{"name": name, "mimeType": "text/html", "buffer": data} for name, data in files.items()]
     page.locator("#chosen-files").set_input_files(chosen)
-    with page.expect_download() as download:
-        me.press("Download data.bin")
-    assert download.value.path().read_bytes() == content
+    assert me.download("data.bin") == content
     me.answer("Delete data.bin", "Delete")
     me.sees("Deleted /home/user/ü #?%/data.bin")
     assert [each.name for each in box.files.list("ü #?%")] == [f"{MARKUP}.html"]
@@ -192,6 +200,7 @@ def test_checkpoint_diff_fork_and_roll_back(me, box):
     me.sees("No snapshots yet")
 
 
+@in_both_browsers
 def test_the_list_is_live_and_acts_on_many(daemon, me):
     page, rows = me.page, me.page.locator("#sandboxes tbody tr")
     first = Sandbox.create(timeout=3600, metadata={"task": MARKUP})
@@ -248,3 +257,18 @@ def test_pull_tag_and_delete_a_template(daemon, me, registry):
     me.answer("Delete", "Delete")
     me.sees("Deleted the template")
     assert daemon.api.get("/templates/tools").status_code == 404
+
+
+@pytest.mark.slow
+@in_both_browsers
+def test_the_terminal_and_transfers_work_over_tls(new_daemon, browser):
+    new_daemon({"tls.addr": (address := f"127.0.0.1:{free_port()}")})
+    box, content = Sandbox.create(timeout=3600), os.urandom(1 << 20)
+    with signed_in(browser, f"https://{address}") as me:
+        assert [cookie["secure"] for cookie in me.page.context.cookies()] == [True]
+        me.visit(box)
+        me.type("echo secure$((6 * 7))", "secure42")
+        me.open_tab("Files")
+        me.upload("data.bin", content)
+        assert me.download("data.bin") == content
+    assert box.files.read("data.bin", format="bytes") == content

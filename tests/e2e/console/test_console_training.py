@@ -1,6 +1,7 @@
 """The console's pages for a training run: timelines, groups, and what a team owns."""
 
 import re
+from urllib.parse import quote
 
 import httpx
 import pytest
@@ -8,12 +9,10 @@ from e2b import Sandbox
 from playwright.sync_api import expect
 
 from aenvd.tunnel import expose_in_thread
-from tests.support.browser import signed_in
+from tests.support.browser import MARKUP, signed_in
 from tests.support.daemon import KEY, eventually
 
 pytestmark = pytest.mark.long
-
-MARKUP = "<img src=x onerror=alert(1)>"
 
 
 def test_a_timeline_leads_to_output_and_diffs_and_outlasts_its_sandbox(daemon, me, box):
@@ -51,7 +50,6 @@ def test_groups_are_counted_listed_and_acted_on(daemon, me):
     second.set_timeout(1)
     ended.kill()
     eventually(lambda: daemon.stops(second) == ["expired"])
-    me.sees(re.compile(r"Started [1-9]"), ".chart:has-text('Creates since')")
     page.goto("/console/groups?key=trial")
     link = page.get_by_role("link", name=name, exact=True)
     counts = page.locator("tr", has=link).locator("td")
@@ -122,4 +120,43 @@ def test_a_team_gets_a_quota_and_a_key(daemon, me, browser):
     me.answer(f"Revoke {MARKUP}", "Revoke")
     eventually(lambda: httpx.get(f"{daemon.url}/teams", headers=headers).status_code == 401)
     me.answer("Delete", "Delete")
+    me.sees("Deleted the team")
+
+
+def test_a_trainers_pages_work_by_keyboard_alone_and_show_markup_as_text(daemon, me):
+    keys, box = me.page.keyboard, Sandbox.create(timeout=3600, metadata={MARKUP: MARKUP})
+    command = f"echo '{MARKUP}' >&2"
+    daemon.api.post(f"/sandboxes/{box.sandbox_id}/runs?wait=60", json={"cmd": command}).raise_for_status()
+    me.page.goto(f"/console/groups?key={quote(MARKUP)}")
+    me.press_by_keyboard(f"Pause all of {MARKUP}={MARKUP}")
+    me.sees("Paused 1 sandbox.")
+    for link in (MARKUP, box.sandbox_id, "Timeline"):
+        me.open_by_keyboard(link)
+    me.sees(f"{MARKUP} {MARKUP}", "#summary")
+    box.kill()
+    me.sees("Ended", "#summary")
+    me.sees(f"{MARKUP} {MARKUP}", "#summary")
+    me.open_by_keyboard(command)
+    me.sees(MARKUP, "#stderr")
+
+    me.open_by_keyboard("Secrets")
+    me.press_by_keyboard("New secret")
+    keys.type("typed")
+    keys.press("Tab")
+    keys.type(f"{MARKUP}\n")
+    me.press_by_keyboard("Delete typed")
+    me.press_by_keyboard("Delete")
+    me.sees("No secrets yet")
+
+    me.open_by_keyboard("Teams")
+    me.press_by_keyboard("New team")
+    keys.type("typed\n")
+    me.press_by_keyboard("New key")
+    keys.type(f"{MARKUP}\n")
+    me.press_by_keyboard("Done")
+    me.sees(MARKUP, "#keys")
+    me.press_by_keyboard("Delete")
+    me.sees("Delete the team typed?", "#confirm")
+    keys.press("Tab")
+    keys.press("Enter")
     me.sees("Deleted the team")

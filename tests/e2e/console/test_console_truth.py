@@ -7,10 +7,10 @@ from contextlib import suppress
 from datetime import UTC, datetime
 
 import pytest
-from e2b import Sandbox, SandboxException, TimeoutException
+from e2b import Sandbox, SandboxException, TimeoutException, Volume
 from playwright.sync_api import expect
 
-from tests.support.browser import signed_in
+from tests.support.browser import in_both_browsers, signed_in
 from tests.support.daemon import eventually
 from tests.support.guest.actions import sh
 from tests.support.images import build, busybox, ending_of, publish, start_build
@@ -28,10 +28,7 @@ def post(daemon, box, what, **body):
     return daemon.api.post(f"/sandboxes/{box.sandbox_id}/{what}", json=body).raise_for_status().json()
 
 
-def upload(me, name, content):
-    me.page.locator("#chosen-files").set_input_files({"name": name, "mimeType": "a/b", "buffer": content})
-
-
+@in_both_browsers
 def test_a_stale_network_form_shows_the_conflict_and_a_fresh_one_keeps_the_rules(daemon, me, box):
     rules = {"api.test": [{"transform": {"headers": {"Key": "value"}}}]}
     me.visit(box, "network")
@@ -138,7 +135,7 @@ def test_builds_tags_and_suggestions_follow_the_template(daemon, me, registry):
     me.sees(f"{old['buildID'][:8]}, which has no tag", "#layers")
     page.goto("/console/templates")
     daemon.api.delete("/templates/tiny").raise_for_status()
-    expect(page.locator("#list")).not_to_contain_text("tiny")
+    expect(page.locator("main")).not_to_contain_text("tiny")
 
 
 @long
@@ -183,7 +180,7 @@ def test_uploads_replace_keep_the_owner_take_a_folder_and_can_be_cancelled(me, b
     page = me.page
     sh(box, "cd /home/user; touch $(seq 500); echo old > unlisted; chgrp daemon unlisted", user="root")
     me.visit(box, "files")
-    upload(me, "unlisted", b"new")
+    me.upload("unlisted", b"new")
     me.press("Replace")
     me.sees("Uploaded unlisted")
     assert sh(box, "cat unlisted; stat -c ' %U:%G' unlisted") == "new root:daemon"
@@ -377,7 +374,8 @@ def test_every_control_of_every_page_is_within_a_phones_width(daemon, me):
     box = Sandbox.create(timeout=3600, metadata={"k" * 60: "v" * 200})
     post(daemon, box, "runs?wait=60", cmd=f"echo {'x' * 300}")
     post(daemon, box, "snapshots", name="s" * 60)
-    daemon.api.post("/volumes", json={"name": "v" * 60}).raise_for_status()
+    volume = Volume.create("v" * 60)
+    volume.write_file(f"/{'f' * 200}", "")
     daemon.api.post("/secrets", json={"name": "s" * 100, "value": "v"}).raise_for_status()
     sections = "sandboxes sandboxes/new groups templates templates/base builds snapshots"
     sections += " volumes secrets services teams nodes"
@@ -385,6 +383,7 @@ def test_every_control_of_every_page_is_within_a_phones_width(daemon, me):
     paths = [
         "",
         "teams/default",
+        f"volumes/{volume.volume_id}/files",
         *sections.split(),
         *(f"sandboxes/{box.sandbox_id}/{tab}" for tab in tabs.split()),
     ]
