@@ -31,14 +31,15 @@ class Group:
 
 async def _latest_ended() -> list[Json]:
     """Return the data of the latest kills, each of which has the sandbox's metadata and its cause."""
-    found: dict[str, Json] = {}  # by sandbox, since a new event pushes another on to the next page
-    for offset in range(0, _MAX_ENDED, _EVENTS_PER_PAGE):
-        query = {"types": "sandbox.lifecycle.killed", "offset": offset, "limit": _EVENTS_PER_PAGE}
-        events = await api().get("/events/sandboxes", query)
-        found |= {event["sandboxId"]: event["eventData"] for event in events}
-        if len(events) < _EVENTS_PER_PAGE:
+    events: list[Json] = []
+    while len(events) < _MAX_ENDED:
+        # With an offset in place of `end`, each page would read all the earlier pages again.
+        end = events[-1]["timestamp"] if events else None
+        query = {"types": "sandbox.lifecycle.killed", "end": end, "limit": _EVENTS_PER_PAGE}
+        events += (page := await api().get("/events/sandboxes", query))
+        if len(page) < _EVENTS_PER_PAGE:
             break
-    return list(found.values())
+    return [event["eventData"] for event in events]
 
 
 async def _count_existing(key: str) -> tuple[Json, list[str]]:
@@ -73,7 +74,7 @@ async def show() -> Response:
         groups=groups[:_MAX_GROUPS],
         total=len(groups),
         missing_nodes=missing,
-        ended_cut_at=len(ended) > _MAX_ENDED - _EVENTS_PER_PAGE and _MAX_ENDED,
+        ended_cut_at=len(ended) >= _MAX_ENDED and _MAX_ENDED,
         counted_at=now().isoformat(),
     )
 

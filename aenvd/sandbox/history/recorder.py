@@ -199,9 +199,17 @@ class History:
 
     async def summary(self, sandbox: str) -> Summary | None:
         """What is known of a sandbox, which may have ended or left."""
+        return (await self.summaries({sandbox}))[sandbox]
+
+    async def summaries(self, sandboxes: set[str]) -> dict[str, Summary | None]:
+        """As `summary`, but it reads them all in one call to a thread."""
         async with self._lock:
-            waiting = self._batch.summaries.get(sandbox)
-            return waiting or await in_thread(self._call_store, lambda store: store.summary(sandbox))
+            found = {id: self._batch.summaries.get(id) for id in sandboxes}
+            if stored := [id for id, waiting in found.items() if not waiting]:
+                found |= await in_thread(
+                    self._call_store, lambda store: {id: store.summary(id) for id in stored}
+                )
+            return found
 
     async def entries(self, subject: str, kinds: Sequence[Kind]) -> list[Entry]:
         """A sandbox's or a webhook's entries, oldest first."""

@@ -84,10 +84,18 @@ def test_every_page_that_counts_is_right_and_bounded_with_10000_paused(tmp_path,
             expect(rows.first.locator("td")).to_have_text(["1", f"{GROUP_SIZE} {GROUP_SIZE} paused", "0"])
             open_page("task-7", "Only the group task=task-7")
             expect(rows).to_have_count(GROUP_SIZE + 1)
+
+            groups = daemon.api.get("/sandboxes/groups?key=task").json()
+            assert groups["keys"] == {"task": 10_001, "run": 10_000}
+            assert sum(group["paused"]["paused"] for group in groups["groups"]) == 10_000
+
+            # The kills fill more than one page of events.
+            for _ in range(2):
+                for each in daemon.api.get("/v2/sandboxes?state=paused&limit=60").json():
+                    daemon.api.delete(f"/sandboxes/{each['sandboxID']}").raise_for_status()
+            page.goto("/console/groups?key=run")
+            expect(rows.locator("td")).to_have_text(["0", "9,880 9,880 paused", "120 120 killed"])
         assert max(sizes) < 500_000
-        groups = daemon.api.get("/sandboxes/groups?key=task").json()
-        assert groups["keys"] == {"task": 10_001}
-        assert sum(group["paused"]["paused"] for group in groups["groups"]) == 10_000
         assert daemon.take_errors() == []
     finally:
         daemon.dispose()

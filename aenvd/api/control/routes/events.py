@@ -35,7 +35,7 @@ def checked_types(types: Iterable[str], field: str) -> tuple[str, ...]:
 async def _events(sandbox_id: str | None) -> Response:
     types = checked_types(query_list("types"), "types")
     entries = await requested_page(of_acts=False, team=caller().team, subject=sandbox_id, types=types)
-    summaries = {id: await node().history.summary(id) for id in {entry.subject for entry in entries}}
+    summaries = await node().history.summaries({entry.subject for entry in entries})
     return jsonify([api_event(entry, of) for entry in entries if (of := summaries[entry.subject])])
 
 
