@@ -17,30 +17,20 @@ from aenvd._util.validation import shown
 from aenvd.api.build_uploads import BuildUploads
 from aenvd.api.control.access import check_access
 from aenvd.api.control.idempotency import ReplyCache
-from aenvd.api.control.routes import (
-    audit,
+from aenvd.api.control.routes.catalog import builds, layers, snapshots, templates
+from aenvd.api.control.routes.operator import audit, moves, nodes, revocations
+from aenvd.api.control.routes.sandbox import (
     branching,
-    builds,
     create,
-    events,
     grading,
     groups,
     inspection,
-    layers,
-    moves,
-    nodes,
-    revocations,
     runs,
     sandboxes,
-    secrets,
     services,
-    snapshots,
-    teams,
     telemetry,
-    templates,
-    volumes,
-    webhooks,
 )
+from aenvd.api.control.routes.team import events, secrets, teams, volumes, webhooks
 from aenvd.api.failures import failure_for, log_if_create
 from aenvd.errors import InvalidRequest
 from aenvd.grading.grader import Grader

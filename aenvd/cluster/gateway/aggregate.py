@@ -8,9 +8,9 @@ from typing import Any
 from aenvd._util.validation import shown
 from aenvd.api.control.listing import first_page, merge_rows
 from aenvd.api.control.paging import NEXT_TOKEN_HEADER
-from aenvd.api.control.routes.branching import MAX_LINEAGE_POINTS
-from aenvd.api.control.routes.groups import merge_groups
-from aenvd.api.control.routes.telemetry import merge_latest
+from aenvd.api.control.routes.sandbox.branching import MAX_LINEAGE_POINTS
+from aenvd.api.control.routes.sandbox.groups import merge_groups
+from aenvd.api.control.routes.sandbox.telemetry import merge_latest
 from aenvd.api.envd.signatures import is_well_formed
 from aenvd.api.formatting import timestamp
 from aenvd.cluster.rpc.buffered_request import BufferedRequest

@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 import trio
 
-from aenvd.api.control.routes.create import CREATED_HEADER, ROOM_WAIT_HEADER, template_named
+from aenvd.api.control.routes.sandbox.create import CREATED_HEADER, ROOM_WAIT_HEADER, template_named
 from aenvd.callers import scoped
 from aenvd.cluster.rpc.buffered_request import BufferedRequest
 from aenvd.cluster.rpc.client import Unreachable

@@ -10,8 +10,8 @@ from aenvd import metrics
 from aenvd._util import serialization
 from aenvd._util.tasks import in_thread
 from aenvd.api.control.context import node
-from aenvd.api.control.routes.branching import MAX_LINEAGE_POINTS, lineage_entry
-from aenvd.api.control.routes.sandboxes import fork_entry
+from aenvd.api.control.routes.sandbox.branching import MAX_LINEAGE_POINTS, lineage_entry
+from aenvd.api.control.routes.sandbox.sandboxes import fork_entry
 from aenvd.api.envd.signatures import find_signer
 from aenvd.callers import DEFAULT_TEAM
 from aenvd.cluster.node.move_in import Arrivals, Offer, RemoteFork, Terms

@@ -11,7 +11,7 @@ from structlog.testing import capture_logs
 from aenvd._util.clock import now
 from aenvd._util.files import MIB
 from aenvd.api.control.app import BLUEPRINTS
-from aenvd.api.control.routes.audit import is_act
+from aenvd.api.control.routes.operator.audit import is_act
 from aenvd.config.schema import HistoryConfig
 from aenvd.node.webhooks import queue
 from aenvd.sandbox.database import Database

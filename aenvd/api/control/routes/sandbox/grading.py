@@ -14,8 +14,8 @@ from aenvd._util.tasks import background, in_thread
 from aenvd._util.validation import shown
 from aenvd.api.control.context import node
 from aenvd.api.control.hang_ups import abandonment_check
-from aenvd.api.control.routes.branching import change_entry
-from aenvd.api.control.routes.runs import requested_run, run_reply
+from aenvd.api.control.routes.sandbox.branching import change_entry
+from aenvd.api.control.routes.sandbox.runs import requested_run, run_reply
 from aenvd.api.control.waiting import REPEAT_STATUS
 from aenvd.api.formatting import printable
 from aenvd.api.schema import run_bodies

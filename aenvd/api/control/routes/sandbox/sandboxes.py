@@ -16,7 +16,7 @@ from aenvd.api.control.idempotency import idempotent
 from aenvd.api.control.listing import POSITION_PREFIX, matching_records, position
 from aenvd.api.control.network_checks import check_changed, check_inherited, checked_policy, with_parts
 from aenvd.api.control.paging import page, page_size, page_start
-from aenvd.api.control.routes.create import ON_EXPIRY, timeout_or_default
+from aenvd.api.control.routes.sandbox.create import ON_EXPIRY, timeout_or_default
 from aenvd.api.failures import failure_for
 from aenvd.api.schema import bodies
 from aenvd.api.schema.parsing import parse_request

@@ -15,7 +15,7 @@ from aenvd.api.control.context import body, no_content, node
 from aenvd.api.control.idempotency import idempotent
 from aenvd.api.control.paging import page, page_size, page_start
 from aenvd.api.control.query import bounded_query, query_choice
-from aenvd.api.control.routes.create import timeout_or_default
+from aenvd.api.control.routes.sandbox.create import timeout_or_default
 from aenvd.api.control.waiting import wait_seconds, waiting
 from aenvd.api.formatting import printable, timestamp
 from aenvd.api.schema import bodies

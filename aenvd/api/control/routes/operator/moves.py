@@ -6,7 +6,7 @@ from quart.typing import ResponseReturnValue
 
 from aenvd.api.control.access import for_administrator
 from aenvd.api.control.context import body, no_content, node
-from aenvd.api.control.routes.nodes import check_is_this_node
+from aenvd.api.control.routes.operator.nodes import check_is_this_node
 
 routes = Blueprint("moves", __name__)
 

@@ -18,7 +18,7 @@ from aenvd.api.control.context import body, caller, node
 from aenvd.api.control.paging import PAGE_LIMIT, page_start
 from aenvd.api.control.past import time_range
 from aenvd.api.control.query import bounded_query, query_flag, query_list, query_time
-from aenvd.api.control.routes.events import checked_types
+from aenvd.api.control.routes.team.events import checked_types
 from aenvd.api.formatting import timestamp
 from aenvd.errors import InvalidRequest
 from aenvd.node.webhooks.registry import Webhook, WebhookRegistry, seal_secret

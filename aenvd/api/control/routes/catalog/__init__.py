@@ -1,0 +1,1 @@
+"""The routes for templates, their builds, and snapshots."""

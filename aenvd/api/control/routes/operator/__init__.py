@@ -1,0 +1,1 @@
+"""The routes about nodes and their administration."""

@@ -1,0 +1,1 @@
+"""The routes that make, list and act on sandboxes."""
