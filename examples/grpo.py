@@ -6,14 +6,15 @@ rollouts carry on elsewhere from their last turn.
 
 import statistics
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import TypeVar
 
-from aenvd.client import Checkpoint, Client, NodeLost
+from aenvd.client import ApiError, Checkpoint, Client, NodeLost, PlatformError
 
 Result = TypeVar("Result")
 
@@ -27,6 +28,7 @@ git add .; git -c user.name=example -c user.email=example@localhost commit -qm '
 VISIBLE_TEST = "import colors; assert abs(colors.rgb_to_yiq(1, 1, 1)[0] - 1) < 1e-9; print('passed')"
 HIDDEN_TEST = "import colors; assert abs(colors.rgb_to_yiq(0, 1, 0)[0] - 0.59) < 1e-9; print('passed')"
 TEST = "PYTHONPATH=src python3 tests/check.py > /tmp/report"
+DAMAGE = ("sandbox_memory_lost", "sandbox_unreadable", "changes_too_large")
 
 # What the model answers at each turn: a script, which the rollout runs.
 POLICIES = {
@@ -53,6 +55,17 @@ class Model(BaseHTTPRequestHandler):
         self.wfile.write(script.encode())
 
 
+@contextmanager
+def ignoring_the_policys_damage() -> Iterator[None]:
+    """End the block at an error that a policy can cause, as by powering off its guest or filling its disk."""
+    try:
+        yield
+    except ApiError as error:
+        is_damage = error.status in (502, 504, 507) or error.code in DAMAGE
+        if isinstance(error, PlatformError) or not is_damage:
+            raise
+
+
 @dataclass
 class Rollout:
     client: Client
@@ -77,7 +90,8 @@ class Rollout:
 
     def take_turn(self, turn: int) -> None:
         self.client.resume(self.box)
-        run = self.client.run(self.box, f"curl -sf localhost:8000/{turn} | bash", cwd=REPO, timeout=120)
+        # `cwd=REPO` would be refused if an earlier turn had deleted that folder.
+        run = self.client.run(self.box, f"cd {REPO}; curl -sf localhost:8000/{turn} | bash", timeout=120)
         if run.is_platform_failure:  # any other ending is the policy's own doing
             raise RuntimeError(f"the platform failed: {run.cause}")
         self.save_and_pause()
@@ -85,7 +99,8 @@ class Rollout:
     def passes_its_own_test(self) -> bool:
         """This is how not to grade."""
         self.client.resume(self.box)
-        run = self.client.run(self.box, f"{TEST}; sleep 1; grep -q passed /tmp/report", cwd=REPO, timeout=120)
+        script = f"cd {REPO}; {TEST}; sleep 1; grep -q passed /tmp/report"
+        run = self.client.run(self.box, script, timeout=120)
         self.client.pause(self.box)
         return run.passed
 
@@ -104,10 +119,14 @@ class Rollout:
         return float(grade.passed and grade.files["/tmp/report"] == "passed\n")
 
     def play(self) -> tuple[bool, float, str]:
-        for turn in range(TURNS):
-            self.surviving(partial(self.take_turn, turn))
-        claim, reward = self.surviving(self.passes_its_own_test), self.surviving(self.reward)
-        patch = self.surviving(lambda: self.client.patch(self.box, repo=REPO).text)
+        claim, reward, patch = False, 0.0, ""
+        with ignoring_the_policys_damage():
+            for turn in range(TURNS):
+                self.surviving(partial(self.take_turn, turn))
+            claim = self.surviving(self.passes_its_own_test)
+        with ignoring_the_policys_damage():  # a guest that has died is graded on what is on its disk
+            reward = self.surviving(self.reward)
+            patch = self.surviving(lambda: self.client.patch(self.box, repo=REPO).text)
         self.surviving(lambda: self.client.kill(self.box))
         return claim, reward, patch
 

@@ -41,6 +41,21 @@ def test_the_guide_shows_the_examples_own_code_and_output(grpo):
         assert " ".join(quote.split()) in " ".join(source.split())
 
 
+@pytest.mark.slow
+def test_a_policy_that_wrecks_its_sandbox_costs_only_its_own_reward(cluster, grpo, monkeypatch, capsys):
+    policies = {
+        "mends it": grpo.POLICIES["mends it"],
+        "deletes it": ["cd; rm -rf colors", "ls"],
+        "powers off": ["echo o | sudo tee /proc/sysrq-trigger; sleep 60", "ls"],
+    }
+    monkeypatch.setattr(grpo, "POLICIES", policies)
+    grpo.main()
+    assert re.findall(r"^== (.*): .* reward (\d)", capsys.readouterr().out, re.MULTILINE) == list(
+        zip(policies, "100", strict=True)
+    )
+    assert not any(node.sandbox_ids() for node in cluster.nodes)
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("kills_a_node", [True, pytest.param(False, marks=pytest.mark.long)])
 def test_no_cheat_is_rewarded(cluster, grpo, monkeypatch, capsys, kills_a_node):
