@@ -20,7 +20,7 @@ from aenvd.errors import InvalidRequest
 from aenvd.vault.vault import TeamCredentials
 from aenvd.vm.net.dialer import DialError, verifying_context
 from aenvd.vm.net.header_rules import PLACEHOLDER, Rules, describe_reference
-from aenvd.vm.net.node_policy import NodePolicy, is_within
+from aenvd.vm.net.node_policy import NodePolicy, how_to_open, is_within
 from aenvd.vm.net.policy import EVERYWHERE, Destinations, EgressProxy, Policy, ipv4_network
 
 _NO_POLICY = Policy()
@@ -143,7 +143,7 @@ def _check_policy(policy: Policy, node_policy: NodePolicy) -> None:
         if (network := ipv4_network(entry)) and (network in closed_on_host or node_policy.closes(network)):
             raise InvalidRequest(
                 f"allowing {shown(entry)} would do nothing, as the node closes it to every sandbox; "
-                "its operator can add it to network.egress.allowed_cidrs"
+                f"{how_to_open(str(network))}"
             )
     for fault in _ineffective_rules(policy):
         raise InvalidRequest(fault)

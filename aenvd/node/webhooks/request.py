@@ -16,6 +16,7 @@ from aenvd._util.tasks import in_thread
 from aenvd._util.validation import shown
 from aenvd.vm.net.dialer import verifying_context
 from aenvd.vm.net.network import NodeNetwork
+from aenvd.vm.net.node_policy import how_to_open
 from aenvd.vm.net.policy import ipv4_network
 
 TIMEOUT_SECONDS = 15
@@ -49,7 +50,7 @@ def check_url(text: str) -> None:
 
 
 def closed_message(address: str) -> str:
-    return f"the node's egress rules close {address}; its operator can add it to network.egress.allowed_cidrs"
+    return f"the node's egress rules close {address}; {how_to_open(address)}"
 
 
 async def _exchange(

@@ -17,7 +17,7 @@ from aenvd.errors import AenvError
 from aenvd.http_peer import Stream
 from aenvd.vm.net.header_rules import Credentials
 from aenvd.vm.net.namespaces import Namespace
-from aenvd.vm.net.node_policy import NodePolicy
+from aenvd.vm.net.node_policy import NodePolicy, how_to_open
 from aenvd.vm.net.policy import EgressProxy, Policy, ipv4_network, normalized
 
 # Looks up a host name's current IPv4 addresses.
@@ -117,8 +117,7 @@ class Dialer:
             raise DialError("the egress proxy's host has no IPv4 address")
         if self.node_policy.refuses(addresses[0]):
             raise DialError(
-                "the node closes the egress proxy's address to every sandbox; "
-                "its operator can add it to network.egress.allowed_cidrs"
+                f"the node closes the egress proxy's address to every sandbox; {how_to_open(addresses[0])}"
             )
         if policy.denies_proxy_at(host, addresses[0]):
             raise DialError("denyOut names the egress proxy")
@@ -126,10 +125,7 @@ class Dialer:
 
     def _check_open(self, address: str) -> None:
         if self.node_policy.refuses(address):
-            raise DialError(
-                f"the node closes {address} to every sandbox; "
-                "its operator can add it to network.egress.allowed_cidrs"
-            ) from None
+            raise DialError(f"the node closes {address} to every sandbox; {how_to_open(address)}") from None
 
     async def _open(self, address: str, port: int, undo: ExitStack) -> Stream:
         outward = undo.enter_context(trio.socket.from_stdlib_socket(self._router.socket()))

@@ -9,8 +9,9 @@ from cachetools.func import ttl_cache
 
 from aenvd.config.schema import EgressConfig
 
-# The "this network" range, multicast, and the reserved range that our veth links use.
-_NEVER_REACHABLE = ("0.0.0.0/8", "224.0.0.0/3")
+# The "this network" range, loopback, multicast, and the reserved range that our veth links use. Connections
+# start in another namespace than the host's, so its loopback is out of their reach.
+_NEVER_REACHABLE = ("0.0.0.0/8", "127.0.0.0/8", "224.0.0.0/3")
 # Cloud providers' internal services. They answer a guest as if the host itself had asked, often with the
 # host's credentials.
 _CLOUD_PLATFORMS = (
@@ -29,6 +30,13 @@ def _networks(texts: Iterable[str]) -> list[IPv4Network]:
 
 def is_within(network: IPv4Network, others: Iterable[IPv4Network]) -> bool:
     return any(network.subnet_of(other) for other in others)
+
+
+def how_to_open(closed: str) -> str:
+    """The end of an error message about an address or a range that the node closes."""
+    if is_within(IPv4Network(closed, strict=False), _networks(_NEVER_REACHABLE)):
+        return "no setting opens it, so for a server on the node's host, use another address of that host"
+    return "its operator can add it to network.egress.allowed_cidrs"
 
 
 @ttl_cache(ttl=10)
@@ -75,6 +83,6 @@ class NodePolicy:
     def refuses(self, address: str) -> bool:
         """Whether the firewall would refuse a guest's connection to `address`."""
         network = IPv4Network(address)
-        if address in _host_addresses():
+        if address in _host_addresses() and not network.is_loopback:
             return not is_within(network, self.exact_exceptions)
         return self.closes(network)

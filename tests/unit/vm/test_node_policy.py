@@ -10,7 +10,7 @@ import trio
 from aenvd.config.schema import EgressConfig, LimitsConfig
 from aenvd.vm.net import firewall
 from aenvd.vm.net.network import open_network
-from aenvd.vm.net.node_policy import NodePolicy
+from aenvd.vm.net.node_policy import NodePolicy, how_to_open
 from tests.support.servers.internet import BULK_BYTES, BULK_PORT, PUBLIC, internet
 
 _UNUSED_NODE = 200
@@ -68,3 +68,9 @@ async def test_tcp_segments_fit_the_uplink_both_ways(mtu):
                 client.settimeout(10)
                 client.connect((PUBLIC, BULK_PORT))
                 assert len(client.makefile("rb").read()) == BULK_BYTES
+
+
+def test_no_entry_opens_loopback_and_no_message_says_that_one_would():
+    policy = NodePolicy(EgressConfig(allowed_cidrs=("127.0.0.1", "127.0.0.0/8")))
+    assert policy.refuses("127.0.0.1") and policy.refuses("127.0.0.2")
+    assert ["allowed_cidrs" in how_to_open(each) for each in ("127.0.0.1", "10.0.0.0/8")] == [False, True]
