@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -36,6 +36,13 @@ PHASE_SECONDS = Histogram(
     ["operation", "phase"],
     buckets=_BUCKETS_SECONDS,
 )
+
+
+def start_at_zero(counter: Counter, values: Iterable[str]) -> None:
+    """Export a series for each value of the counter's label. Prometheus sees no increase in a new series."""
+    for value in values:
+        counter.labels(value)
+
 
 _operation = ContextVar("operation", default="other")
 

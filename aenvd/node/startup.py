@@ -7,6 +7,7 @@ from functools import partial
 
 import trio
 
+from aenvd import metrics
 from aenvd._util import linux
 from aenvd._util.background_jobs import every
 from aenvd._util.clock import now
@@ -107,6 +108,13 @@ async def _delete_old_rows(node: Node) -> None:
     await node.history.delete_expired()
 
 
+def _export_counters() -> None:
+    metrics.start_at_zero(metrics.STOPS, Cause)
+    metrics.start_at_zero(metrics.CREATES, ("started", "failed"))
+    metrics.start_at_zero(metrics.REFUSALS, ("count", "memory", "disk", "queue", "quota"))
+    metrics.start_at_zero(metrics.BUILDS, ("ready", "error"))
+
+
 def _start_periodic_tasks(node: Node, nursery: trio.Nursery) -> None:
     host = node.host
     nursery.start_soon(keep_running, host.store.sweeper.keep_sweeping)
@@ -132,6 +140,7 @@ def _start_periodic_tasks(node: Node, nursery: trio.Nursery) -> None:
 
 async def prepare_node(host: Host, lease: BlobLease) -> tuple[Vmm, Snapshot]:
     """Install `base`, and choose the VMM. This uses no record, so another daemon may still have the node."""
+    _export_counters()
     await in_thread(host.store.sources.objects.check)
     await in_thread(stop_older_collectors, host.store.sources.objects)
     with suppress(Unavailable):  # the administrator's key needs no roster

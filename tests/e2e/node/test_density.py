@@ -1,6 +1,7 @@
 """Pools, admission, and what the node does when memory runs short."""
 
 import os
+import re
 import signal
 import subprocess
 import time
@@ -141,3 +142,10 @@ def test_a_node_refuses_a_sandbox_that_its_disk_could_not_pause(daemon):
         subprocess.run([*as_the_daemon, "umount", daemon.layers], check=True)
     assert (reply.status_code, reply.json()["error_code"]) == (429, "node_disk_exhausted")
     eventually(lambda: daemon.api.post("/sandboxes").status_code == 201)
+
+
+def test_the_manuals_alert_has_its_series_before_the_first_failure(daemon):
+    manual = (Path(__file__).parents[3] / "docs/operations.md").read_text()
+    causes = re.search(r'aenvd_stops_total\{cause=~"(.*?)"', manual)[1].split("|")
+    exported = re.findall(r'aenvd_stops_total\{cause="(\w+)"', daemon.api.get("/metrics").text)
+    assert set(causes) <= set(exported)
