@@ -70,6 +70,7 @@ class RunSummary:
     sandbox_id: str
     kind: Literal["run", "grade"]
     cmd: str  # only its start, if it is long
+    pid: int | None  # in the guest, once the command has started
     state: Literal["running", "paused", "ended"]
     started_at: datetime
     ended_at: datetime | None

@@ -58,6 +58,7 @@ def _summary_fields(item: Json) -> Json:
         "ended_at": item["endedAt"] and datetime.fromisoformat(item["endedAt"]),
         "ended": item["ended"],
         "exit_code": item["exitCode"],
+        "pid": item["pid"],
         "signal": item["signal"],
         "cause": item["cause"],
         "truncated": item["truncated"],

@@ -175,7 +175,7 @@ def test_a_grade_that_the_platform_fails_has_no_verdict(tmp_path):
     run = dict.fromkeys(
         ["runID", "kind", "sandboxID", "cmd", "stdout", "stderr", "changes", "skipped", "truncated"], ""
     )
-    run |= dict.fromkeys(["endedAt", "exitCode", "signal", "memoryLost"]) | {
+    run |= dict.fromkeys(["pid", "endedAt", "exitCode", "signal", "memoryLost"]) | {
         "startedAt": "2026-01-01T00:00:00Z",
         "files": {},
     }
