@@ -91,7 +91,7 @@ _ALREADY_RUNNING = Refusal(Conflict, "is already running", "sandbox_running")
 _NO_MEMORY = Refusal(
     Conflict,
     "lost its memory ({cause}), and with it its processes. "
-    "Send memory=false (on_resume='reboot') to boot it from its disk",
+    "Send memory=false (on_resume='reboot' in the SDK, or reboot=True) to boot it from its disk",
     "sandbox_memory_lost",
 )
 _REWOUND = Refusal(

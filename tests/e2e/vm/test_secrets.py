@@ -6,13 +6,12 @@ import shlex
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 
 import pytest
 from e2b import Sandbox, Secret
 
 from tests.e2e.conftest import check_for_leaks, own_daemon
-from tests.support.browser import signed_in_client
 from tests.support.daemon import eventually
 from tests.support.guest.actions import sh
 from tests.support.images import SMALL, busybox, saved_image
@@ -294,8 +293,7 @@ def test_a_policy_that_is_sent_back_keeps_what_is_hidden(daemon, site):
     shown = daemon.api.get(route).json()["network"]
     daemon.api.put(f"{route}/network", json=shown).raise_for_status()
     box.update_network({key: box.get_info().network[key] for key in ("rules", "egress_proxy")})
-    with closing(signed_in_client(daemon.url)) as console:
-        console.post(f"/console{route}/network", data={"denyOut": "other.test", "internet": "on"})
+    daemon.api.patch(f"{route}/network", json={"denyOut": ["other.test"]}).raise_for_status()
     moved = {**shown, "egressProxy": {**shown["egressProxy"], "address": f"{PUBLIC}:1443"}}
     assert daemon.api.put(f"{route}/network", json=moved).status_code == 400
     assert daemon.api.get(route).json()["network"] == {**shown, "denyOut": ["other.test"]}
