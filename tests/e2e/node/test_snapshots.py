@@ -19,7 +19,6 @@ from tests.support.guest.actions import (
 )
 
 
-@pytest.mark.slow
 def test_the_readme_example(daemon):
     readme.assert_example_worked(readme.run_example())
 
