@@ -14,6 +14,7 @@ import trio
 from cachetools import TTLCache
 
 from aenvd.vm.net.addresses import PUBLIC_NIC
+from aenvd.vm.net.links import errno_of
 
 # The messages that `report` gets.
 EGRESS_ALLOWED, EGRESS_DENIED, EGRESS_FAILED = "Egress allowed", "Egress denied", "Egress failed"
@@ -52,8 +53,8 @@ def subscribe(netlink: socket.socket) -> None:
     body = struct.pack(">BBH", socket.AF_UNSPEC, 0, _LOG_GROUP)
     body += _ATTRIBUTE.pack(5, _COMMAND) + struct.pack("B3x", _BIND)
     body += _ATTRIBUTE.pack(10, _MODE) + struct.pack(">IB3x", _COPIED_BYTES, _COPY_PACKET)
-    netlink.send(_MESSAGE.pack(_MESSAGE.size + len(body), _CONFIGURE, _REQUEST_WITH_ACK, 0, 0) + body)
-    if code := -struct.unpack_from("=i", netlink.recv(4096), _MESSAGE.size)[0]:
+    header = _MESSAGE.pack(_MESSAGE.size + len(body), _CONFIGURE, _REQUEST_WITH_ACK, 0, 0)
+    if code := errno_of(netlink, header + body):
         raise OSError(code, f"cannot log packets with nfnetlink_log: {os.strerror(code)}")
 
 

@@ -37,12 +37,17 @@ def _encode(form: Any, kind: int, mode: int, attributes: Mapping[str, object], *
     return bytes(message.data)
 
 
+def errno_of(netlink: socket.socket, request: bytes) -> int:
+    """Send a request that asks for an acknowledgement, and return the kernel's errno, or 0."""
+    netlink.send(request)
+    return -int(struct.unpack_from("=i", netlink.recv(4096), _ERROR_OFFSET)[0])
+
+
 def send(*requests: bytes) -> None:
     """Have the kernel carry out the requests in turn. Raises OSError at the first that fails."""
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
         for request in requests:
-            netlink.send(request)
-            if code := -struct.unpack_from("=i", netlink.recv(4096), _ERROR_OFFSET)[0]:
+            if code := errno_of(netlink, request):
                 raise OSError(code, os.strerror(code))
 
 
