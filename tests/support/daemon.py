@@ -21,16 +21,13 @@ DISKS = os.environ.get("AENVD_TEST_DISKS", "fuse")
 KEY = "e2b_" + "0123456789" * 4
 TIMEOUT = int(os.environ.get("AENVD_TEST_TIMEOUT", "60"))  # seconds
 SMALL_GUESTS = {"machine.vcpu_count": 1, "machine.mem_size_mib": 256}
-_FOR_LONG_RUNS = {
+_FOR_THE_LAB = {
+    **SMALL_GUESTS,
+    "machine.kernel_args": LEAN_KERNEL,
     "block.worker_stall_limit_secs": TIMEOUT,
     "template.builder_vcpus": 1,
     "template.builder_memory_mib": 768,
     "template.ready_timeout_secs": 10 * TIMEOUT,
-}
-_FOR_THE_LAB = {
-    **SMALL_GUESTS,
-    "machine.kernel_args": LEAN_KERNEL,
-    **_FOR_LONG_RUNS,
     "pool.low_watermark": 1,
     "pool.high_watermark": 1,
     "pool.sandboxes.high_watermark": 1,
