@@ -1,6 +1,7 @@
 """The errors that aenvd raises on purpose. The type says whose fault it is, and the text says what to do."""
 
 import errno
+from typing import ClassVar
 
 # E2B's clients recognise a missing sandbox by these exact words.
 SANDBOX_NOT_FOUND = "The sandbox was not found"
@@ -12,12 +13,15 @@ _NO_THREAD = "can't start new thread"  # Python raises a plain RuntimeError, wit
 class AenvError(Exception):
     """The base of aenvd's errors.
 
-    `reason` is a stable code for programs to match on, where the type alone does not say enough.
+    `reason` is a stable code for programs to match on, where the type alone does not say enough. A class's
+    `REASON` is the default.
     """
+
+    REASON: ClassVar[str | None] = None
 
     def __init__(self, message: str, *, reason: str | None = None) -> None:
         super().__init__(message)
-        self.reason = reason
+        self.reason = reason or self.REASON
 
 
 class SetupError(AenvError):
@@ -93,11 +97,13 @@ class QuotaExceeded(AenvError):
 class NodeBusy(AenvError):
     """A sandbox timed out in the node's start queue, and its client has no time left to queue again."""
 
-    REASON = "node_busy"
+    REASON: ClassVar[str] = "node_busy"
 
 
 class HookFailed(AenvError):
     """The operator's fault: the operator's extension service refused a hook's call, or did not answer."""
+
+    REASON = "hook_failed"
 
 
 class StorageError(AenvError):
@@ -107,13 +113,17 @@ class StorageError(AenvError):
 class RegistryDown(AenvError):
     """An OCI registry's fault, and perhaps temporary."""
 
+    REASON = "registry_unavailable"
+
 
 class DataLost(StorageError):
     """Data that should be in storage is missing, and trying again will not help."""
 
 
 class DiskFull(StorageError):
-    """There is no room left, on the host or in the guest."""
+    """The operator's fault: there is no room left on the host. A full disk in a guest is a GuestOsError."""
+
+    REASON = "node_disk_full"
 
 
 class VmError(AenvError):

@@ -9,6 +9,10 @@ from aenvd.client.records import Run
 
 # With these, the server says that it lost track of a request.
 _UNSETTLED_CODES = ("outcome_unknown", "idempotency_outcome_unknown", "idempotency_in_progress")
+# A guest can bring about aenvd's 502, 504 and 507, by stalling its agent or filling its disk, but not these.
+_HOST_FAULT_CODES = ("node_disk_full", "registry_unavailable", "hook_failed")
+# The causes of crashes that are not the guest's doing. A request that one cuts off has it as its code.
+_HOST_CRASH_CODES = ("host_oom", "vmm_crash", "storage", "node_lost", "power_loss")
 
 
 class ApiError(Exception):
@@ -57,8 +61,7 @@ class StillPaused(Exception):
 
 
 def _is_platform_fault(status: int, code: str | None) -> bool:
-    # A guest can bring about aenvd's 502, 504 and 507, by stalling its agent or filling its disk.
-    return status in (429, 500, 503) or code in _UNSETTLED_CODES
+    return status in (429, 500, 503) or code in (*_UNSETTLED_CODES, *_HOST_FAULT_CODES, *_HOST_CRASH_CODES)
 
 
 def fork_error(failure: Mapping[str, Any], started: list[str]) -> ForkError:

@@ -48,8 +48,7 @@ class StartQueue:
                 metrics.REFUSALS.labels("queue").inc()
                 raise NodeBusy(
                     f"this node is busy starting other sandboxes, and this one waited {self._timeout:g} s in "
-                    "its queue; try again, or start fewer at once",
-                    reason=NodeBusy.REASON,
+                    "its queue; try again, or start fewer at once"
                 )
             async with background() as timers:
                 timers.start_soon(release_when_overdue)

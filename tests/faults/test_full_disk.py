@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox
 
+from aenvd.client.errors import PlatformError, error_for
 from tests.support.daemon import SMALL_GUESTS, eventually
 from tests.support.faults import marks
 from tests.support.faults.power import own_mounts
@@ -46,6 +47,7 @@ def test_a_capture_that_fails_at_any_write_loses_nothing(new_daemon, tmp_path):
             counter[0] = -1
             if reply.is_error:
                 assert reply.status_code == 507, (writes, reply.text)
+                assert isinstance(error_for(reply), PlatformError), reply.text
                 assert daemon.api.get(f"/sandboxes/{id}").json()["state"] == "running"
                 assert marks.read_mark(daemon, id) == mark
                 again = marks.ask(daemon, id, action)

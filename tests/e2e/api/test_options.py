@@ -11,6 +11,7 @@ from e2b import RateLimitException, Sandbox
 from prometheus_client.parser import text_string_to_metric_families
 
 from aenvd.client import Branches
+from aenvd.client.errors import PlatformError, error_for
 from tests.support.daemon import eventually
 from tests.support.guest.actions import sh
 from tests.support.servers.relay import serving
@@ -168,6 +169,7 @@ def test_hooks(new_daemon, daemon):
 
         refused = daemon.api.post("/v2/sandboxes", json={"customExtensionParams": {"refuse": True}})
         assert (refused.status_code, "answered 403: no such network" in refused.text) == (502, True)
+        assert isinstance(error_for(refused), PlatformError)
         daemon.remove_everything()
 
 
