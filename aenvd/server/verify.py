@@ -21,6 +21,7 @@ from aenvd.snap.remote.sources import open_objects
 from aenvd.snap.repo.backends.objects import ObjectStore
 from aenvd.snap.repo.blobs import CHUNK_SIZE, blob_key, digest_of
 from aenvd.snap.repo.catalog import Derived, Template
+from aenvd.snap.repo.gc import collector_version_in
 from aenvd.snap.repo.layout import CHUNKS, COLLECTOR_VERSION, DERIVED, RECOVERY, TEMPLATES
 from aenvd.snap.repo.recovery import RecoveryContents
 from aenvd.snap.store.integrity import check_file, stored_checksum
@@ -47,7 +48,10 @@ class Inventory:
 
 
 def _read_repository_record(objects: ObjectStore, key: str) -> list[Snapshot]:
-    if key == COLLECTOR_VERSION or (stored := objects.get(key)) is None:
+    if (stored := objects.get(key)) is None:
+        return []
+    if key == COLLECTOR_VERSION:
+        collector_version_in(stored.content)
         return []
     if key.startswith(TEMPLATES):
         return list(serialization.decode(Template, stored.content, key).builds.values())

@@ -72,6 +72,8 @@ def test_in_the_repository(daemon):
     assert f"{blobs[1].name} is corrupt in the repository; it is used by template {name}" in report
     assert f"hashes of layer sha256:{hashes.name} are corrupt" in report
     assert "2 faults" in report
+    with _flipped(daemon.repository / "derived/collector-version", 0):
+        assert "derived/collector-version is corrupt" in _verify(daemon)
     assert marks.mark_of(daemon, name) == mark
     daemon.take_errors()
 

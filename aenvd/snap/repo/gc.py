@@ -46,7 +46,7 @@ class _References(NamedTuple):
     kept_until: float = math.inf
 
 
-def _version_in(content: bytes) -> int:
+def collector_version_in(content: bytes) -> int:
     try:
         return int(json.loads(content)["format"])
     except (ValueError, KeyError, TypeError) as error:
@@ -56,7 +56,7 @@ def _version_in(content: bytes) -> int:
 def stop_older_collectors(objects: ObjectStore) -> None:
     """A node calls this before it stores anything. It blocks."""
     attempts, content = SwapAttempts(objects, COLLECTOR_VERSION), json.dumps({"format": VERSION}).encode()
-    while not (stored := attempts.read()) or _version_in(stored.content) < VERSION:
+    while not (stored := attempts.read()) or collector_version_in(stored.content) < VERSION:
         if objects.swap(COLLECTOR_VERSION, stored.version if stored else None, content):
             return
 
@@ -80,7 +80,7 @@ class Collector:
         if stored is None:
             return _References(frozenset())
         if listed.key == COLLECTOR_VERSION:
-            if _version_in(stored.content) > VERSION:
+            if collector_version_in(stored.content) > VERSION:
                 raise StorageError("a newer release uses this repository, so only its nodes collect garbage")
             return _References(frozenset())
         if listed.key.startswith(TEMPLATES):
