@@ -16,6 +16,9 @@ from tests.support.prepare import DEPS, LAB_KERNEL, LEAN_KERNEL
 
 __all__ = ["PROJECT", "console_of", "has_kvm_and_ublk", "lab", "run_in_lab"]
 
+# On this machine Linux measures the APIC's timer against the TSC alone, so a slow clock slows that timer too.
+# On a PC it would use the PIT, which then fires early, and is set again a dozen times for each tick.
+_MACHINE = "microvm,pcie=on,rtc=on"
 # Turn off CPU features that are slow to emulate: five-level paging, fast string copies, SMAP and SMEP.
 _CPU = "max,-la57,-erms,-fsrm,-smap,-smep"
 _KERNEL_ARGUMENTS = f"console=ttyS0 quiet panic=-1 clearcpuid=cx16 nokaslr {LEAN_KERNEL}"
@@ -36,10 +39,10 @@ def has_kvm_and_ublk():
     return Path("/dev/ublk-control").exists()
 
 
-def _slow_clock():
-    """Kernel arguments that slow the lab's clock, by overstating the TSC's rate and hiding the others."""
+def _clock_arguments(slowdown):
+    """Kernel arguments that give the TSC's rate. Overstating it slows the lab's clock."""
     khz = int(subprocess.check_output([GuestKit.find(DEPS).folder / "tsc_rate"]))
-    return f"tsc_early_khz={khz * _SLOWDOWN} tsc=reliable nohpet pmtmr=0 no_timer_check"
+    return f"tsc_early_khz={khz * slowdown} tsc=reliable no_timer_check"
 
 
 def _share(path, tag, *options):
@@ -57,14 +60,15 @@ def lab(script, folder, memory_mib=3072, *, slow_clock=False):
     (folder / "results").mkdir(parents=True, exist_ok=True)
     programs = {"init": Path(__file__).with_name("init"), "busybox": Path(shutil.which("busybox"))}
     (folder / "initrd").write_bytes(build_initrd(programs, sorted((LAB_KERNEL / "modules").iterdir())))
-    variables = {"AENVD_TEST_TIMEOUT": str(900 // _SLOWDOWN if slow_clock else 900)}
+    slowdown = _SLOWDOWN if slow_clock else 1
+    variables = {"AENVD_TEST_TIMEOUT": str(900 // slowdown)}
     disk, console = make_disk(folder, script, variables), folder / "console"
-    command = ["qemu-system-x86_64", "-M", "q35", "-accel", "tcg,tb-size=1024", "-cpu", _CPU]
+    command = ["qemu-system-x86_64", "-M", _MACHINE, "-accel", "tcg,tb-size=1024", "-cpu", _CPU]
     command += ["-m", str(memory_mib)]
     # One CPU: with two, QEMU sometimes runs stale code after the kernel has patched itself for KVM.
     command += ["-smp", "1", "-nic", "none", "-display", "none", "-no-reboot"]
     command += ["-kernel", LAB_KERNEL / "vmlinuz", "-initrd", folder / "initrd", "-serial", f"file:{console}"]
-    command += ["-append", f"{_KERNEL_ARGUMENTS} {_slow_clock() if slow_clock else ''}"]
+    command += ["-append", f"{_KERNEL_ARGUMENTS} {_clock_arguments(slowdown)}"]
     command += ["-drive", f"file={disk},format=raw,if=virtio,cache=unsafe"]
     command += _share(folder / "results", "results")
     for number, path in enumerate(SHARES):
