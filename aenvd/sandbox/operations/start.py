@@ -10,6 +10,7 @@ from attrs import evolve
 
 from aenvd import metrics
 from aenvd._util.clock import now
+from aenvd.errors import StorageError, VmError
 from aenvd.log import log
 from aenvd.sandbox.context import usage_of
 from aenvd.sandbox.instance.disk_only import check_memory_can_run
@@ -77,6 +78,22 @@ async def launch(
         await instance.start(sandbox.context.vmm, origin, assignment)
 
 
+async def _launch_active(sandbox: Sandbox, origin: Snapshot, spare: SpareInstance | None) -> RemoteInstance:
+    if spare:
+        sandbox.instances.active = instance = spare.take()
+        try:
+            await launch(sandbox, instance, origin, is_spare=True)
+        except (VmError, StorageError) as error:
+            # The pool hears of a spare's death only once its runner has given back the spare's devices.
+            log.warning("a spare failed, so another instance starts", sandbox=sandbox.id, error=str(error))
+            await sandbox.stop_instance()
+        else:
+            return instance
+    sandbox.instances.active = instance = sandbox.context.runners.new_instance(sandbox.storage.lease)
+    await launch(sandbox, instance, origin)
+    return instance
+
+
 def _flushed_point(sandbox: Sandbox) -> FlushedPoint | None:
     """The point that a power loss takes a sandbox back to, once it has started again."""
     record = sandbox.record
@@ -110,9 +127,7 @@ async def _start_instance(
         if not spare:
             context.check_room(sandbox.id, already_admitted=previous.state is State.SUSPENDED)
         with context.admission.admitting(sandbox.id), context.host.pools.user_operation():
-            instance = spare.take() if spare else context.runners.new_instance(sandbox.storage.lease)
-            sandbox.instances.active = instance
-            await launch(sandbox, instance, origin, is_spare=bool(spare))
+            instance = await _launch_active(sandbox, origin, spare)
         context.check_room(already_admitted=True)  # a shutdown begun meanwhile would miss this sandbox
         instance.timer.expire_in(timeout)
         running = evolve(

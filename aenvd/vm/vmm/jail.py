@@ -4,7 +4,6 @@ import mmap
 import os
 import re
 import shutil
-import signal
 import stat
 import subprocess
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
@@ -41,7 +40,7 @@ class VmmExited(VmError):
     """The VMM's process ended. The message quotes the console lines most likely to say why."""
 
     def __init__(self, status: int, console: str) -> None:
-        how = f"was killed by {signal.strsignal(-status)}" if status < 0 else f"exited with status {status}"
+        how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
         lines = [line.strip() for line in console.strip().splitlines()]
         relevant = [line for line in lines if _ERROR_LINE.search(line)][:3] or lines[-3:]
         last_lines = " | ".join(relevant)[-400:]

@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -37,6 +38,23 @@ def _cpu_ticks(pid):
 def _forwards(pid):
     with opened(Path(f"/proc/{pid}/ns/net")) as namespace, inside(namespace):
         return FORWARDING.read_text().strip() == "1"
+
+
+def _create_from_a_dead_spare(daemon, template):
+    """The runner is stopped, so that it cannot report the spares' deaths before the create has taken one."""
+    [runner] = daemon.runner_pids()
+    with ThreadPoolExecutor(1) as pool:
+        os.kill(runner, signal.SIGSTOP)
+        try:
+            for pid in _vmms_with_guests(daemon):
+                os.kill(pid, signal.SIGKILL)
+            # Not through the SDK, whose connection is with the runner since its last command.
+            created = pool.submit(daemon.api.post, "/sandboxes", json={"templateID": template})
+            eventually(lambda: daemon.api.get("/nodes").json()[0]["sandboxStartingCount"])
+        finally:
+            os.kill(runner, signal.SIGCONT)
+    assert created.result().status_code == 201, created.result().text
+    return Sandbox.connect(created.result().json()["sandboxID"])
 
 
 def test_a_spare_stands_still_and_cut_off_and_is_handed_out_once(new_daemon):
@@ -74,10 +92,8 @@ def test_a_spare_stands_still_and_cut_off_and_is_handed_out_once(new_daemon):
     assert not any(map(leaks.is_alive, waiting))
 
     eventually(lambda: _spares(daemon) == 2)
-    for pid in (dead := _vmms_with_guests(daemon)):
-        os.kill(pid, signal.SIGKILL)
-    eventually(lambda: not any(Path(f"/proc/{pid}").exists() for pid in dead))
-    assert sh(Sandbox.create(template), "echo alive") == "alive"
+    assert sh(_create_from_a_dead_spare(daemon, template), "echo alive") == "alive"
+    assert _metric(daemon, hits) == before + 3
     for phase in ("berth", "disks", "load", "hello", "record"):
         assert _metric(daemon, f'aenvd_phase_seconds_count{{operation="create",phase="{phase}"}}')
     assert _metric(daemon, 'aenvd_phase_seconds_count{operation="snapshot",phase="stall"}') == 1
