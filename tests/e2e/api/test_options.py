@@ -112,7 +112,12 @@ def test_idempotency_and_capacity(new_daemon):
 
 
 @pytest.mark.slow
-def test_hooks(new_daemon, daemon):
+def test_an_extensions_parameters_are_refused_where_there_is_no_extension(daemon):
+    refused = daemon.api.post("/v2/sandboxes", json={"customExtensionParams": {"a": 1}})
+    assert (refused.status_code, "needs an extension" in refused.text) == (400, True)
+
+
+def test_hooks(new_daemon):
     calls = []
 
     def extension(request):
@@ -132,10 +137,6 @@ def test_hooks(new_daemon, daemon):
             ).encode(),
         )
 
-    assert (
-        "needs an extension"
-        in daemon.api.post("/v2/sandboxes", json={"customExtensionParams": {"a": 1}}).text
-    )
     with serving(ScriptedServer(None, extension)) as service:
         daemon = new_daemon(
             {"custom_extension.url": f"http://{service.host}", "custom_extension.timeout_ms": 2000}
