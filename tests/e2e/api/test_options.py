@@ -111,12 +111,12 @@ def test_idempotency_and_capacity(new_daemon):
     assert create()["error_code"] == "idempotency_sandbox_gone"
 
 
-@pytest.mark.slow
 def test_an_extensions_parameters_are_refused_where_there_is_no_extension(daemon):
     refused = daemon.api.post("/v2/sandboxes", json={"customExtensionParams": {"a": 1}})
     assert (refused.status_code, "needs an extension" in refused.text) == (400, True)
 
 
+@pytest.mark.slow
 def test_hooks(new_daemon):
     calls = []
 
