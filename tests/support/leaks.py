@@ -60,7 +60,7 @@ def memory_bytes(pid, field):
     return int(re.search(rf"{field}:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
 
 
-def _descriptors(pid):
+def open_files(pid):
     with suppress(*_GONE):
         for link in Path(f"/proc/{pid}/fd").iterdir():
             with suppress(*_GONE):
@@ -86,7 +86,7 @@ def _unnumbered(name):
 
 def cgroups(daemon):
     """The cgroups of the daemon's sandboxes, in every hierarchy."""
-    held = (name for pid in daemon.host_pids() for name in _descriptors(pid))
+    held = (name for pid in daemon.host_pids() for name in open_files(pid))
     numbers = [name.rpartition("/")[2] for name in held if "/aenvd-nodes/" in name]
     rows = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
     own = {Path("/sys/fs/cgroup", kind, each.lstrip("/")) for _, kind, path in rows for each in (path, "")}
@@ -108,7 +108,7 @@ def _held(daemon):
     rows = (line.split() for line in Path(f"/proc/{pid}/net/tcp").read_text().splitlines())
     clients = {f"socket:[{row[9]}]" for row in rows if row[3] != _CLOSE_WAIT or row[1][-4:] not in own_ports}
     for each in (pid, *descendants(pid)):
-        yield from (f"descriptor {_unnumbered(name)}" for name in _descriptors(each) if name not in clients)
+        yield from (f"descriptor {_unnumbered(name)}" for name in open_files(each) if name not in clients)
     for each in daemon.host_pids():
         with suppress(OSError):  # a process that has just exited answers EINVAL
             mounts = Path(f"/proc/{each}/mountinfo").read_text().splitlines()
