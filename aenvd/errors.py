@@ -100,6 +100,12 @@ class NodeBusy(AenvError):
     REASON: ClassVar[str] = "node_busy"
 
 
+class NodeOverloaded(AenvError):
+    """The operator's fault: a guest did not start in time, as it waited for a CPU, a disk or the store."""
+
+    REASON = "node_overloaded"
+
+
 class HookFailed(AenvError):
     """The operator's fault: the operator's extension service refused a hook's call, or did not answer."""
 

@@ -3,7 +3,6 @@
 Read `running_instance`, at the end, first. The functions above it are its steps, in order.
 """
 
-import math
 import mmap
 import signal
 from collections.abc import AsyncIterator, Iterator, Sequence
@@ -16,9 +15,9 @@ from attrs import frozen
 
 from aenvd import metrics
 from aenvd._util.files import MIB
-from aenvd._util.tasks import background, deadline, in_thread
+from aenvd._util.tasks import background, in_thread
 from aenvd.config.schema import LimitsConfig
-from aenvd.errors import GuestError, LoadFailed, VmError
+from aenvd.errors import LoadFailed, VmError
 from aenvd.host.hooks import ExtensionHooks
 from aenvd.host.output_spool import SandboxSpools
 from aenvd.host.resources import Host
@@ -33,6 +32,7 @@ from aenvd.sandbox.guest.volume_mounts import MountedVolumes
 from aenvd.sandbox.instance.deferred_reads import with_reads_finished
 from aenvd.sandbox.instance.identity import PLACEHOLDER_ID, InstanceIdentity, PendingIdentity, identity_files
 from aenvd.sandbox.instance.instance import Instance, modules_layer
+from aenvd.sandbox.instance.start_deadline import StartDeadline
 from aenvd.sandbox.model import Options
 from aenvd.snap.block.devices import AttachedDisk, Export
 from aenvd.snap.format.manifest import Layers, Memory, Snapshot
@@ -345,16 +345,14 @@ async def running_instance(
     key = VmmPoolKey(vmm, shape_of(origin, host.block.devices.uses_ublk, host.config.limits))
     async with AsyncExitStack() as cleanup:
         resources = await _acquire_resources(host, key, origin, lease, identity, cleanup)
-        with (
-            deadline(timeout, GuestError(f"the guest did not start within {timeout:g} s")) as starting,
-            _blaming_saved_memory(restores=bool(origin.memory)) as answered,
-        ):
+        deadline = StartDeadline(timeout, resources.prepared.jail, resources.files.exports, resources.tasks)
+        with deadline.enforced(), _blaming_saved_memory(restores=bool(origin.memory)) as answered:
             async with _running_vm(host, key, origin, resources) as (vm, agents):
                 if isinstance(identity, PendingIdentity):
                     await _warm_up_and_stop(vm, agents, origin)
-                    starting.deadline = math.inf  # a spare may wait in the pool for any length of time
+                    deadline.stop()  # a spare may wait in the pool for any length of time
                     identity = await identity.wait_until_assigned()
-                    starting.deadline = trio.current_time() + timeout
+                    deadline.start()
                     await resources.network.open_for(identity, boots=False)
                     await vm.resume()
 
@@ -364,7 +362,7 @@ async def running_instance(
                 answered.set()
                 mounts = await _set_up_guest(host, guest, origin, identity, resources, unacknowledged)
                 services = await _start_services(agents, identity, resources.tasks)
-                starting.deadline = math.inf
+                deadline.stop()
 
                 jail, egress, files = resources.prepared.jail, resources.network.egress, resources.files
                 if vmm.name == "firecracker":  # QEMU's machine has no PIT, and so no thread for one

@@ -70,6 +70,12 @@ class Export:
         """For each remote blob's name, the numbers of the chunks that have been read."""
         return dict(await self.worker.call("touched", key=self.key)) if self.worker else {}
 
+    async def waits_for_store(self) -> bool:
+        """Whether a read is waiting for a remote store."""
+        with suppress(StorageError):  # the worker is being replaced
+            return bool(self.worker and await self.worker.call("waits_for_store", key=self.key))
+        return False
+
     async def abandon_reads(self) -> None:
         """Fail the reads that wait for a remote store, since a killed VMM cannot exit until they end."""
         if self.worker:

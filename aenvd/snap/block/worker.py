@@ -183,6 +183,9 @@ class Worker:
             name: sorted(chunks.copy()) for name, chunks in self._find(key).context.touched.copy().items()
         }
 
+    def waits_for_store(self, key: str) -> bool:
+        return self._find(key).context.is_waiting
+
     def prefetch(self, wanted: list[tuple[Any, list[int]]]) -> None:
         """Start to fetch chunks, up to half the cache's size. Any more would evict the earliest chunks."""
         budget = self._sources.cache.limit // 2 // CHUNK_SIZE

@@ -35,6 +35,11 @@ class ReadContext:
         self._report: Callable[[str], None] | None = None
         self._abandoned = threading.Event()
         self._disk_full_since = self._disk_last_full = -math.inf
+        self._waiting_threads: set[int] = set()
+
+    @property
+    def is_waiting(self) -> bool:
+        return bool(self._waiting_threads)
 
     def serve_guest(self, seconds: float, report: Callable[[str], None]) -> None:
         """Start to serve a guest, which must never see a failed read.
@@ -75,6 +80,13 @@ class ReadContext:
 
     def wait_for(self, fetching: Future[bytes], retry: Callable[[], Future[bytes]]) -> bytes:
         """Wait for a chunk. After a temporary failure, call `retry` to fetch it again, until the timeout."""
+        self._waiting_threads.add(thread := threading.get_ident())
+        try:
+            return self._wait_for(fetching, retry)
+        finally:
+            self._waiting_threads.discard(thread)
+
+    def _wait_for(self, fetching: Future[bytes], retry: Callable[[], Future[bytes]]) -> bytes:
         deadline, backoff, last_error = time.monotonic() + self._timeout, 0.05, "it has not answered"
         while not self._abandoned.is_set() and time.monotonic() < deadline:
             done = wait([fetching], timeout=0 if self.defers else 0.1).done

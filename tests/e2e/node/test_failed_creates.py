@@ -7,9 +7,18 @@ import sqlite3
 from contextlib import closing, contextmanager
 
 import pytest
-from e2b import Sandbox
+from e2b import Sandbox, TimeoutException
 
+from tests.support.daemon import eventually
 from tests.support.guest.actions import sh
+
+_STOP_THE_AGENT = """
+import ctypes, os, time
+time.sleep(1)
+for thread in os.listdir("/proc/1/task"):
+    ctypes.CDLL(None).ptrace(PTRACE_ATTACH := 16, int(thread), 0, 0)
+time.sleep(3600)
+"""
 
 
 @contextmanager
@@ -21,6 +30,14 @@ def _holding(path, content):
         yield
     finally:
         aside.replace(path)
+
+
+def _is_silent(box):
+    try:
+        box.files.exists("/", request_timeout=3)
+    except TimeoutException:
+        return True
+    return False
 
 
 def _assert_fails(daemon, cause, template="base"):
@@ -84,9 +101,17 @@ def test_the_disk_does_not_boot(daemon, box):
 
 
 def test_the_guest_does_not_answer_in_time(new_daemon):
-    daemon = new_daemon({"envd.init_timeout_secs": 1})
-    reply = daemon.api.post("/v2/sandboxes", json={"cpuCount": 8, "memoryMB": 3072})
-    assert (reply.status_code, reply.json()["message"]) == (502, "the guest did not start within 1 s")
+    daemon = new_daemon()
+    box = Sandbox.create()
+    box.commands.run(f"python3 -c '{_STOP_THE_AGENT}'", user="root", background=True, timeout=0).disconnect()
+    eventually(lambda: _is_silent(box))
+    name = box.create_snapshot().snapshot_id
+    box.kill()
+    daemon.settings["envd.init_timeout_secs"] = 6
+    daemon.restart()
+    reply = daemon.api.post("/v2/sandboxes", json={"templateID": name})
+    # With no `error_code`, the fault counts as the guest's.
+    assert reply.json() == {"code": 502, "message": "the guest did not start within 6 s"}
 
 
 def test_the_record_cannot_be_written(daemon):

@@ -8,8 +8,8 @@ import httpx
 import pytest
 from e2b import Sandbox
 
-from aenvd.client import Branches
-from tests.support.daemon import SMALL_GUESTS, TIMEOUT, eventually
+from aenvd.client import Branches, Client, PlatformError
+from tests.support.daemon import KEY, SMALL_GUESTS, TIMEOUT, eventually
 from tests.support.guest.actions import assert_counting, count, sh, start_counter
 from tests.support.images import SMALL, build, busybox, digest, entry, publish, tar
 from tests.support.servers.relay import Relay, serving
@@ -62,6 +62,13 @@ def _assert_read_whole(box):
     assert f"sha256:{box.files.read('/dev/shm/sum').split()[0]}" == digest(_SLOW)
 
 
+def _hold_back(daemon, relay):
+    for chunk in (daemon.home / "snapshot-local-cache/chunks").glob("?/*"):
+        if _HELD in chunk.read_bytes():
+            chunk.unlink()
+    relay.released.clear()
+
+
 @pytest.fixture(scope="module")
 def bucket(s3):
     with serving(_SelectiveRelay(s3.port)) as relay:
@@ -78,10 +85,7 @@ def remote(bucket, registry, new_daemon):
         pytest.skip("before 1.15, Firecracker can use only its Sync engine, which serves one read at a time")
     image = publish(registry, "slow", busybox(), tar(*(entry(*file) for file in _FILES.items())))
     build(daemon, "slow", SMALL, fromImage=image)
-    for chunk in (daemon.home / "snapshot-local-cache/chunks").glob("?/*"):
-        if _HELD in chunk.read_bytes():
-            chunk.unlink()
-    relay.released.clear()
+    _hold_back(daemon, relay)
     yield daemon, Sandbox.create("slow", timeout=3600), relay
     relay.released.set()
 
@@ -136,3 +140,23 @@ def test_a_pause_that_fails_after_deferring_leaves_the_guest_whole(remote):
     _assert_read_whole(box)
     box.pause()
     assert _checksum(box.connect(), "/slow") == digest(_SLOW)
+
+
+def test_a_start_that_times_out_waiting_for_the_store_is_the_platforms_fault(bucket, registry, new_daemon):
+    relay, repository = bucket
+    relay.released.set()
+    daemon = new_daemon({**oss_settings(repository), **SMALL_GUESTS, "pool.sandboxes.high_watermark": 0})
+    # An image's first boot reads /etc/passwd.
+    accounts = b"root:x:0:0::/root:/bin/sh\n" + _SLOW[160 << 12 : 257 << 12] + _SLOW[-96 << 12 :]
+    image = publish(registry, "accounts", busybox(), tar(entry("etc/passwd", accounts)))
+    daemon.api.post("/sandboxes-cold", json={"image": image}).raise_for_status()
+    daemon.remove_everything()
+    daemon.settings["envd.init_timeout_secs"] = 20
+    daemon.restart()
+    _hold_back(daemon, relay)
+    try:
+        with Client(daemon.url, KEY) as client, pytest.raises(PlatformError, match="for the store") as raised:
+            client.create(f"docker://{image}")
+    finally:
+        relay.released.set()
+    assert (raised.value.status, raised.value.code) == (502, "node_overloaded")
