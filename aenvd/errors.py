@@ -100,10 +100,10 @@ class NodeBusy(AenvError):
     REASON: ClassVar[str] = "node_busy"
 
 
-class NodeOverloaded(AenvError):
-    """The operator's fault: a guest did not start in time, as it waited for a CPU, a disk or the store."""
+class NodeStalled(AenvError):
+    """The operator's fault: a guest missed a time limit, as it waited for a CPU, a disk or the store."""
 
-    REASON = "node_overloaded"
+    REASON = "node_stalled"
 
 
 class HookFailed(AenvError):

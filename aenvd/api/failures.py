@@ -34,7 +34,7 @@ _BY_TYPE: dict[type[Exception], tuple[int, str]] = {
     errors.AtCapacity: (429, "resource_exhausted"),
     errors.QuotaExceeded: (429, "resource_exhausted"),
     errors.NodeBusy: (429, "resource_exhausted"),
-    errors.NodeOverloaded: (502, "unavailable"),
+    errors.NodeStalled: (502, "unavailable"),
     errors.HookFailed: (502, "unavailable"),
     errors.DiskFull: (507, "resource_exhausted"),
     errors.RegistryDown: (502, "unavailable"),

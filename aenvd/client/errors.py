@@ -10,7 +10,7 @@ from aenvd.client.records import Run
 # With these, the server says that it lost track of a request.
 _UNSETTLED_CODES = ("outcome_unknown", "idempotency_outcome_unknown", "idempotency_in_progress")
 # A guest can bring about aenvd's 502, 504 and 507, by stalling its agent or filling its disk, but not these.
-_HOST_FAULT_CODES = ("node_disk_full", "node_overloaded", "registry_unavailable", "hook_failed")
+_HOST_FAULT_CODES = ("node_disk_full", "node_stalled", "registry_unavailable", "hook_failed")
 # The causes of crashes that are not the guest's doing. A request that one cuts off has it as its code.
 _HOST_CRASH_CODES = ("host_oom", "vmm_crash", "storage", "node_lost", "power_loss")
 

@@ -29,7 +29,7 @@ from aenvd.node.diff.model import MAX_CHANGES, MAX_DIFF_BYTES, NOW, DiffRequest,
 from aenvd.node.diff.service import DiffService, UnreadableSandbox, check_on_root_disk
 from aenvd.node.node import Node
 from aenvd.sandbox.context import usage_of
-from aenvd.sandbox.guest.run_state import UNRESPONSIVE, RunEnding, RunReport, RunState
+from aenvd.sandbox.guest.run_state import STALLED, UNRESPONSIVE, RunEnding, RunReport, RunState
 from aenvd.sandbox.guest.running_guest import RunningGuest, identity_variables
 from aenvd.sandbox.guest.runs import RunSpec, find_run, start_run, wait_for_run
 from aenvd.sandbox.guest.startup import run_startup
@@ -40,6 +40,7 @@ from aenvd.sandbox.instance.restore import running_instance
 from aenvd.sandbox.model import Point
 from aenvd.sandbox.runs.model import ending_by
 from aenvd.sandbox.sandbox import Sandbox
+from aenvd.snap.block.stalls import blaming_stalls
 from aenvd.snap.format.manifest import Snapshot
 from aenvd.vm.agent_client.link import GuestOsError, agent_timeout
 from aenvd.vm.agent_client.processes import Output
@@ -207,7 +208,7 @@ class Grader:
             is_silent = isinstance(error, GuestGone | GuestError)
             ending = UNRESPONSIVE if is_silent else ending_by(diagnose(error, oom_kills)[0])
         # A command that had ended keeps its ending only if no file that it was to leave has been lost.
-        if spec.collect and verdict.state.ending != RunEnding("timeout"):
+        if spec.collect and verdict.state.ending not in (RunEnding("timeout"), STALLED):
             verdict.state.ending = None
         verdict.state.end(ending)
         return verdict
@@ -244,6 +245,6 @@ class Grader:
             lost_to = (
                 stop.cause if sandbox.record.memory_lost and (stop := sandbox.record.last_stop) else None
             )
-            with metrics.operation("grade"):
+            with metrics.operation("grade"), blaming_stalls([host.block.devices.stalls]):
                 verdict = await self._run(node.team, spec, diff, hidden, trusted)
                 return evolve(verdict, memory_lost_to=lost_to)

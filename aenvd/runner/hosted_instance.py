@@ -29,6 +29,7 @@ from aenvd.sandbox.model import EVENTS_KEPT, Access, Event
 from aenvd.sandbox.parts.activity import Activity
 from aenvd.sandbox.runners.messages import Assignment, Failure, InstanceReport, Survivor
 from aenvd.sandbox.states import Cause
+from aenvd.snap.block.stalls import blaming_stalls
 from aenvd.snap.format.manifest import Blob, Snapshot
 from aenvd.vm.agent_client.processes import Processes, StartOutput
 from aenvd.vm.net.policy import Policy
@@ -210,7 +211,8 @@ class HostedInstance:
         try:
             if self.has_ended:
                 raise GuestGone("the sandbox has stopped")
-            yield self._instance
+            with blaming_stalls(export.fault.stalls for export in self._instance.exports):
+                yield self._instance
         except Exception:
             if self._has_failed:
                 await self._end_is_sent.wait()

@@ -35,6 +35,7 @@ from aenvd.sandbox.operations.checkpoint import current_snapshot
 from aenvd.sandbox.sandbox import Sandbox
 from aenvd.sandbox.template.lookup import lease_template
 from aenvd.sandbox.template.memory_images import make_memory_image, memory_image_key, start_from_memory_image
+from aenvd.snap.block.stalls import blaming_stalls
 from aenvd.snap.format.manifest import Defaults, Disk, Layers, Snapshot, Startup
 from aenvd.snap.repo.catalog import BASE, derived_key
 from aenvd.snap.store.leases import BlobLease
@@ -285,7 +286,7 @@ class DiffService:
     ) -> DiffResult:
         """`points` has what `keep_point` gave for the request's `before` and `after`."""
         too_slow = DeadlineExceeded(f"the diff took over {_TIMEOUT_SECONDS} s")
-        with self._host.store.lease() as lease:
+        with self._host.store.lease() as lease, blaming_stalls([self._host.block.devices.stalls]):
             async with self._node.unless_shutting_down(), self._limiter:
                 with metrics.operation("diff"), deadline(_TIMEOUT_SECONDS, too_slow):
                     with metrics.phase("sync"):

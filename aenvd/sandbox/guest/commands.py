@@ -46,8 +46,15 @@ class CommandTracker:
     """Starts commands, attaches readers to them, and saves and restores their output with the guest."""
 
     def __init__(
-        self, agents: Agents, spools: SandboxSpools, pumps: trio.Nursery, log_event: LogEvent
+        self,
+        agents: Agents,
+        spools: SandboxSpools,
+        pumps: trio.Nursery,
+        log_event: LogEvent,
+        stalled_seconds: Callable[[], float],
     ) -> None:
+        """`stalled_seconds` gives the time for which the instance's disks have stalled so far."""
+        self._stalled_seconds = stalled_seconds
         self._agents, self._spools, self._pumps, self._log_event = agents, spools, pumps, log_event
         # Commands that are running, have ended unread, or have finished lately. The oldest comes first.
         self._by_pid: dict[int, SpooledCommand] = {}
@@ -58,6 +65,10 @@ class CommandTracker:
         self.starting_runs = Counted()
         self._gate = OutputGate(agents.first)
         agents.first.on_close = self._wake_readers
+
+    def add_run(self, id: str, run: RunState) -> None:
+        run.count_stalls(self._stalled_seconds)
+        self.runs[id] = run
 
     def _wake_readers(self) -> None:
         for command in self._with_readers:
@@ -312,7 +323,9 @@ class CommandTracker:
         belongs to another sandbox or to an abandoned past, and carries on as an ordinary command.
         """
         commands, runs = saved.rebuild(self._spools)
-        self.runs = {id: run for id, run in runs.items() if id in own_runs}
+        for id, run in runs.items():
+            if id in own_runs:
+                self.add_run(id, run)
         unended = {run.pid: run for run in self.runs.values() if not run.ending}
         for command in commands:
             command.run = unended.get(command.pid)

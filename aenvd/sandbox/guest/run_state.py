@@ -4,6 +4,7 @@ import base64
 import codecs
 import math
 import os
+from collections.abc import Callable
 from typing import Literal
 
 import trio
@@ -15,6 +16,8 @@ EndKind = Literal["exited", "signalled", "timeout", "out_of_memory", "guest_died
 
 # The agent enforces a run's timeout. The host does so too, this much later, in case the guest has hung.
 _TIMEOUT_GRACE_SECONDS, _TIMEOUT_GRACE_SHARE = 30, 0.1
+# If storage stalled for this share of a run's time, the run's failure to end in time is the platform's.
+_STALLED_SHARE = 0.1
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # those that cannot begin a UTF-8 character
 
 
@@ -37,6 +40,7 @@ class RunEnding:
 
 
 UNRESPONSIVE = RunEnding("guest_died", cause="unresponsive")
+STALLED = RunEnding("platform", cause="storage_stalled")
 INTERRUPTED = "interrupted"  # the cause if the node has lost track of a command
 
 
@@ -116,7 +120,18 @@ class RunState:
     ending: RunEnding | None = None
     failure: Exception | None = None  # the error that cut the host off from the command
     is_over: trio.Event = Factory(trio.Event)  # set once it has ended, or this instance cannot follow it
+    earlier_stalled_seconds: float = 0  # in the instances before this one
     _began: float = Factory(trio.current_time)
+    _stalled_here: Callable[[], float] = lambda: 0
+
+    def count_stalls(self, instance_total: Callable[[], float]) -> None:
+        before = instance_total()
+        self._stalled_here = lambda: instance_total() - before
+
+    @property
+    def stalled_seconds(self) -> float:
+        """How long the guest's disks have waited for the node's storage since the run began."""
+        return self.earlier_stalled_seconds + self._stalled_here()
 
     @property
     def deadline(self) -> float:
@@ -129,9 +144,16 @@ class RunState:
         if not self.ending:
             self.streams[output.stream].add(output.offset, output.data)
 
+    def _is_due_to_stalls(self, ending: RunEnding) -> bool:
+        if ending.kind == "timeout" and self.timeout:
+            return self.stalled_seconds > _STALLED_SHARE * self.timeout
+        return ending == UNRESPONSIVE and self._stalled_here() > _STALLED_SHARE * (
+            trio.current_time() - self._began
+        )
+
     def end(self, ending: RunEnding) -> None:
         """The first ending stands."""
-        self.ending = self.ending or ending
+        self.ending = self.ending or (STALLED if self._is_due_to_stalls(ending) else ending)
         self.is_over.set()
 
     def cut_off(self, failure: Exception | None) -> None:

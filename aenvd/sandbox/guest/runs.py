@@ -90,7 +90,7 @@ def start_run(guest: RunningGuest, id: str, spec: RunSpec) -> Awaitable[None]:
     """The run exists once this returns. Awaiting the result raises only if its command never started."""
     streams = (HeadAndTail(spec.max_output), HeadAndTail(spec.max_output))
     input_path = None if spec.input is None else f"/dev/shm/.aenv-stdin-{id}"
-    guest.commands.runs[id] = RunState(spec.timeout, streams, input_path)
+    guest.commands.add_run(id, RunState(spec.timeout, streams, input_path))
     (starting := ExitStack()).enter_context(guest.commands.starting_runs.one())
     return _finish_start(guest, id, spec, starting)
 

@@ -45,6 +45,7 @@ class _SavedRun:
     pid: int | None
     ending: RunEnding | None
     streams: tuple[_SavedHeadAndTail, ...]
+    stalled_seconds: float = 0
 
 
 @frozen
@@ -58,7 +59,9 @@ def _save_run(id: str, run: RunState, contents: list[bytes]) -> _SavedRun:
     streams = (
         _SavedHeadAndTail(each.limit, each.size, len(each.head), len(each.tail)) for each in run.streams
     )
-    return _SavedRun(id, run.timeout, run.input_path, run.pid, run.ending, tuple(streams))
+    return _SavedRun(
+        id, run.timeout, run.input_path, run.pid, run.ending, tuple(streams), run.stalled_seconds
+    )
 
 
 def _restore_run(saved: _SavedRun, content: io.BytesIO) -> RunState:
@@ -71,6 +74,7 @@ def _restore_run(saved: _SavedRun, content: io.BytesIO) -> RunState:
     run = RunState(saved.timeout, (stdout, stderr), saved.input_path, saved.pid)
     if saved.ending:
         run.end(saved.ending)
+    run.earlier_stalled_seconds = saved.stalled_seconds
     return run
 
 

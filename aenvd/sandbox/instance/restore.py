@@ -121,6 +121,9 @@ class _VmFiles:
     def exports(self) -> list[Export]:
         return [*self.drives, self.memory.export] if self.memory else self.drives
 
+    def stalled_seconds(self) -> float:
+        return sum(export.fault.stalls.seconds for export in self.exports)
+
 
 @frozen
 class _Resources:
@@ -345,7 +348,8 @@ async def running_instance(
     key = VmmPoolKey(vmm, shape_of(origin, host.block.devices.uses_ublk, host.config.limits))
     async with AsyncExitStack() as cleanup:
         resources = await _acquire_resources(host, key, origin, lease, identity, cleanup)
-        deadline = StartDeadline(timeout, resources.prepared.jail, resources.files.exports, resources.tasks)
+        jail, egress, files = resources.prepared.jail, resources.network.egress, resources.files
+        deadline = StartDeadline(timeout, jail, files.stalled_seconds, resources.tasks)
         with deadline.enforced(), _blaming_saved_memory(restores=bool(origin.memory)) as answered:
             async with _running_vm(host, key, origin, resources) as (vm, agents):
                 if isinstance(identity, PendingIdentity):
@@ -356,7 +360,9 @@ async def running_instance(
                     await resources.network.open_for(identity, boots=False)
                     await vm.resume()
 
-                commands = CommandTracker(agents, resources.spools, resources.tasks, identity.note)
+                commands = CommandTracker(
+                    agents, resources.spools, resources.tasks, identity.note, files.stalled_seconds
+                )
                 guest = RunningGuest(agents, commands, identity.defaults or origin.defaults, ensure_account)
                 unacknowledged = await _say_hello(guest, identity, booting=not origin.memory)
                 answered.set()
@@ -364,7 +370,6 @@ async def running_instance(
                 services = await _start_services(agents, identity, resources.tasks)
                 deadline.stop()
 
-                jail, egress, files = resources.prepared.jail, resources.network.egress, resources.files
                 if vmm.name == "firecracker":  # QEMU's machine has no PIT, and so no thread for one
                     resources.tasks.start_soon(_confine_pit_thread_later, jail)
                 yield Instance(

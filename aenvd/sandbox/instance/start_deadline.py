@@ -4,13 +4,12 @@ A trainer scores a guest that has hung against the policy. It must not do so wit
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import trio
 
-from aenvd.errors import AenvError, GuestError, NodeOverloaded
-from aenvd.snap.block.devices import Export
+from aenvd.errors import AenvError, GuestError, NodeStalled
 from aenvd.vm.vmm.jail import Jail
 from aenvd.vm.vmm.thread_waits import ThreadWaits
 
@@ -21,14 +20,16 @@ _HELD_UP_SHARE = 0.75
 
 
 class StartDeadline:
-    def __init__(self, seconds: float, jail: Jail, exports: Sequence[Export], tasks: trio.Nursery) -> None:
-        self._seconds, self._jail, self._exports, self._tasks = seconds, jail, exports, tasks
+    def __init__(
+        self, seconds: float, jail: Jail, stalled_seconds: Callable[[], float], tasks: trio.Nursery
+    ) -> None:
+        self._seconds, self._jail, self._stalled_seconds, self._tasks = seconds, jail, stalled_seconds, tasks
         self._limit, self._sampling = trio.CancelScope(), trio.CancelScope()
         self._sampled_seconds = self._store_seconds = self._host_seconds = 0.0
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
-        """Raise GuestError or NodeOverloaded if the limit passes in the block, before a call of `stop`."""
+        """Raise GuestError or NodeStalled if the limit passes in the block, before a call of `stop`."""
         with self._limit:
             self.start()
             yield
@@ -44,23 +45,21 @@ class StartDeadline:
         self._limit.deadline = math.inf
         self._sampling.cancel()
 
-    async def _waits_for_store(self) -> bool:
-        return any([await export.waits_for_store() for export in self._exports])
-
     async def _sample(self, scope: trio.CancelScope) -> None:
         with scope:
             await trio.sleep(self._seconds / 2)
             self._sampled_seconds = self._store_seconds = self._host_seconds = 0
-            earlier, began = self._thread_waits(), trio.current_time()
+            earlier, began, stalled_before = (
+                self._thread_waits(),
+                trio.current_time(),
+                self._stalled_seconds(),
+            )
             while True:
                 await trio.sleep(self._seconds / 2 / _SAMPLES)
-                waits_for_store = await self._waits_for_store()
                 waits, ended = self._thread_waits(), trio.current_time()
                 self._sampled_seconds += ended - began
-                if waits_for_store:
-                    self._store_seconds += ended - began
-                else:
-                    self._host_seconds += waits.seconds_since(earlier, ended - began)
+                self._store_seconds = self._stalled_seconds() - stalled_before
+                self._host_seconds += waits.seconds_since(earlier, ended - began)
                 earlier, began = waits, ended
 
     def _thread_waits(self) -> ThreadWaits:
@@ -68,8 +67,9 @@ class StartDeadline:
 
     def _error(self) -> AenvError:
         message = f"the guest did not start within {self._seconds:g} s"
-        # With no sample at all, it was this process that the host held up.
-        if self._store_seconds + self._host_seconds < _HELD_UP_SHARE * self._sampled_seconds:
-            return GuestError(message)
-        cause = "the store" if self._store_seconds > self._host_seconds else "the host's CPU or disk"
-        return NodeOverloaded(f"{message}, because it waited for {cause}")
+        least = _HELD_UP_SHARE * self._sampled_seconds
+        if self._store_seconds > least:
+            return NodeStalled(f"{message}, because it waited for the node's storage")
+        if self._host_seconds >= least:  # with no sample at all, the host held up this process too
+            return NodeStalled(f"{message}, because it waited for the host's CPU or disk")
+        return GuestError(message)

@@ -1,7 +1,7 @@
 """What happens when a sandbox's timeout or a paused sandbox's retention ends."""
 
 from aenvd._util.clock import now
-from aenvd.errors import GuestError, Unavailable
+from aenvd.errors import GuestError, NodeStalled, Unavailable
 from aenvd.sandbox.model import Stop
 from aenvd.sandbox.operations.capture import capture_and_stop, paused_record, save_with_pause_checkpoint
 from aenvd.sandbox.operations.kill import delete
@@ -26,7 +26,7 @@ async def expire_running(sandbox: Sandbox) -> None:
 async def _agent_answers(sandbox: Sandbox) -> bool:
     try:
         await sandbox.instances.current.ping()
-    except (Unavailable, GuestError):
+    except (Unavailable, GuestError, NodeStalled):
         return False
     return True
 

@@ -70,12 +70,6 @@ class Export:
         """For each remote blob's name, the numbers of the chunks that have been read."""
         return dict(await self.worker.call("touched", key=self.key)) if self.worker else {}
 
-    async def waits_for_store(self) -> bool:
-        """Whether a read is waiting for a remote store."""
-        with suppress(StorageError):  # the worker is being replaced
-            return bool(self.worker and await self.worker.call("waits_for_store", key=self.key))
-        return False
-
     async def abandon_reads(self) -> None:
         """Fail the reads that wait for a remote store, since a killed VMM cannot exit until they end."""
         if self.worker:
@@ -139,6 +133,7 @@ class Devices:
         """Disks use ublk if there is a `driver`, and FUSE otherwise. `mark` labels this node's devices."""
         self._store, self._workers, self._driver, self._mark = store, workers, driver, mark
         self.uses_ublk = driver is not None
+        self.stalls = workers.stalls
         # Spare ublk devices, pooled by size. Starting a device is the slowest part of opening a disk.
         self._spare_devices: Pool[int, UblkDevice] = Pool(
             pools,

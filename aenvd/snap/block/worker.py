@@ -93,7 +93,11 @@ class Worker:
                 undo.callback(self._engine.c.fuse_remove, export.node)
             elif not reopen:
                 self._engine.c.ublk_attach(export.device, stack.pointer)
-            context.serve_guest(self._stall_limit, lambda why: self._send({"broken": key, "why": why}))
+            context.serve_guest(
+                self._stall_limit,
+                lambda why: self._send({"broken": key, "why": why}),
+                lambda seconds: self._send({"stalled": key, "seconds": seconds}),
+            )
             return _OpenStack(stack, context, undo.pop_all(), threading.Lock())
 
     def _report_lost(self, key: str, error: Exception) -> None:
@@ -182,9 +186,6 @@ class Worker:
         return {
             name: sorted(chunks.copy()) for name, chunks in self._find(key).context.touched.copy().items()
         }
-
-    def waits_for_store(self, key: str) -> bool:
-        return self._find(key).context.is_waiting
 
     def prefetch(self, wanted: list[tuple[Any, list[int]]]) -> None:
         """Start to fetch chunks, up to half the cache's size. Any more would evict the earliest chunks."""

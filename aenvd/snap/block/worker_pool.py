@@ -19,6 +19,7 @@ from aenvd.errors import DiskFull, StorageError, Unavailable
 from aenvd.log import log
 from aenvd.snap.block import ublk
 from aenvd.snap.block.inheritance import Inheritance
+from aenvd.snap.block.stalls import Stalls
 from aenvd.snap.block.worker_process import CallInterrupted, WorkerProcess, WorkerSpec
 
 FUSE_DEVICE = Path("/dev/fuse")
@@ -43,11 +44,12 @@ _MNT_FORCE = 1
 
 
 class ExportFault:
-    """Reports that an export has failed, and why."""
+    """Reports that an export has failed and why, and how long it has stalled."""
 
     def __init__(self) -> None:
         self.why = ""
         self.full_at = -math.inf  # when a write last found the host's disk full
+        self.stalls = Stalls()
         self._happened = trio.Event()
 
     def check_disk_space(self) -> None:
@@ -80,8 +82,8 @@ class BlockWorker:
     `stopped`, and its exports fail, only when successors keep failing.
     """
 
-    def __init__(self, folder: Path, spec: WorkerSpec) -> None:
-        self.folder, self._spec = folder, spec
+    def __init__(self, folder: Path, spec: WorkerSpec, stalls: Stalls) -> None:
+        self.folder, self._spec, self._stalls = folder, spec, stalls
         self.claims = 0
         self.stopped = trio.Event()
         self.faults: dict[str, ExportFault] = {}  # by the key of an export
@@ -146,6 +148,9 @@ class BlockWorker:
             fault.set(report["why"])
         elif fault := self.faults.get(report.get("full", "")):
             fault.full_at = trio.current_time()
+        elif fault := self.faults.get(report.get("stalled", "")):
+            for stalls in (fault.stalls, self._stalls):
+                stalls.add(report["seconds"])
         elif "lost_device" in report:
             self._inheritance.devices.pop(report["lost_device"], None)
 
@@ -253,13 +258,14 @@ class WorkerPool:
         self._spec = WorkerSpec(library, config, tuple(inherited_fds))
         self._capacity = config.block.disks_per_worker
         self._numbers = itertools.count()
+        self.stalls = Stalls()  # of all the workers' exports
         self._workers: list[BlockWorker] = []
         self._failed_to_start_at: float | None = None  # reset when a later worker answers
         self._start_worker()
 
     def _start_worker(self) -> BlockWorker:
         with storage_errors("start a block worker"):
-            worker = BlockWorker(self._folder / f"worker-{next(self._numbers)}", self._spec)
+            worker = BlockWorker(self._folder / f"worker-{next(self._numbers)}", self._spec, self.stalls)
         self._nursery.start_soon(self._run, worker)
         self._workers.append(worker)
         return worker

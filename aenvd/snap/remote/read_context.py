@@ -15,6 +15,10 @@ _MAX_TRACED_CHUNKS = 2048  # for each blob
 _MAX_BACKOFF = 2
 # If no write has found the disk full for this long, the next one that does gets a new timeout.
 _DISK_FULL_RESET_SECONDS = 2
+# A wait is a *stall* once it has lasted this long. A healthy store answers sooner, so a guest cannot cause
+# a stall just by reading a lot.
+_STALL_SECONDS = 1
+_STALL_REPORT_INTERVAL = 0.5
 
 
 class ReadDeferred(Exception):
@@ -35,18 +39,18 @@ class ReadContext:
         self._report: Callable[[str], None] | None = None
         self._abandoned = threading.Event()
         self._disk_full_since = self._disk_last_full = -math.inf
-        self._waiting_threads: set[int] = set()
+        self._report_stall: Callable[[float], None] = lambda _: None
+        self._stall_lock, self._stall_reported_until = threading.Lock(), -math.inf
 
-    @property
-    def is_waiting(self) -> bool:
-        return bool(self._waiting_threads)
-
-    def serve_guest(self, seconds: float, report: Callable[[str], None]) -> None:
+    def serve_guest(
+        self, seconds: float, report: Callable[[str], None], report_stall: Callable[[float], None]
+    ) -> None:
         """Start to serve a guest, which must never see a failed read.
 
         From now on a failure is passed to `report`, and the read blocks until `abandon` is called.
+        `report_stall` is given the seconds of each stall, in pieces as it goes on.
         """
-        self._timeout, self._report = seconds, report
+        self._timeout, self._report, self._report_stall = seconds, report, report_stall
 
     def abandon(self) -> None:
         """Fail every read and write that is waiting, because the guest has stopped."""
@@ -62,6 +66,15 @@ class ReadContext:
             self._abandoned.wait()
         raise StorageError(why)
 
+    def _note_waiting(self, since: float) -> None:
+        """Report a stall. Time in which several requests wait is counted once."""
+        with self._stall_lock:
+            now = time.monotonic()
+            unreported = now - max(since, self._stall_reported_until)
+            if now - since >= _STALL_SECONDS and unreported >= _STALL_REPORT_INTERVAL:
+                self._stall_reported_until = now
+                self._report_stall(unreported)
+
     def wait_for_disk_space(self) -> bool:
         """Sleep before a guest's write to a full disk is retried. Returns False once `abandon` is called."""
         if time.monotonic() - self._disk_last_full > _DISK_FULL_RESET_SECONDS:
@@ -70,6 +83,7 @@ class ReadContext:
             with suppress(StorageError):
                 self._fail(f"a write waited {self._timeout:g} s for room on the node's disk")
         self._abandoned.wait(0.1)
+        self._note_waiting(self._disk_full_since)
         self._disk_last_full = time.monotonic()
         return not self._abandoned.is_set()
 
@@ -80,16 +94,11 @@ class ReadContext:
 
     def wait_for(self, fetching: Future[bytes], retry: Callable[[], Future[bytes]]) -> bytes:
         """Wait for a chunk. After a temporary failure, call `retry` to fetch it again, until the timeout."""
-        self._waiting_threads.add(thread := threading.get_ident())
-        try:
-            return self._wait_for(fetching, retry)
-        finally:
-            self._waiting_threads.discard(thread)
-
-    def _wait_for(self, fetching: Future[bytes], retry: Callable[[], Future[bytes]]) -> bytes:
-        deadline, backoff, last_error = time.monotonic() + self._timeout, 0.05, "it has not answered"
+        began = time.monotonic()
+        deadline, backoff, last_error = began + self._timeout, 0.05, "it has not answered"
         while not self._abandoned.is_set() and time.monotonic() < deadline:
             done = wait([fetching], timeout=0 if self.defers else 0.1).done
+            self._note_waiting(began)
             if self.defers and (not done or fetching.exception()):
                 self.has_deferred = True
                 raise ReadDeferred

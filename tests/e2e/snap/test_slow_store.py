@@ -1,4 +1,4 @@
-"""While one of a guest's reads waits for S3, its other reads, its ports and a pause all still work."""
+"""While a guest's read waits for S3, all else works, and a timeout is not blamed on the guest."""
 
 import random
 import threading
@@ -11,6 +11,7 @@ from e2b import Sandbox
 from aenvd.client import Branches, Client, PlatformError
 from tests.support.daemon import KEY, SMALL_GUESTS, TIMEOUT, eventually
 from tests.support.guest.actions import assert_counting, count, sh, start_counter
+from tests.support.guest.runs import grade, outcome, run
 from tests.support.images import SMALL, build, busybox, digest, entry, publish, tar
 from tests.support.servers.relay import Relay, serving
 from tests.support.servers.services import oss_settings
@@ -62,6 +63,11 @@ def _assert_read_whole(box):
     assert f"sha256:{box.files.read('/dev/shm/sum').split()[0]}" == digest(_SLOW)
 
 
+def _skip_if_reads_block_the_vmm(daemon):
+    if "will stall its guest's network" in daemon.log_path.read_text():
+        pytest.skip("before 1.15, Firecracker can use only its Sync engine, which serves one read at a time")
+
+
 def _hold_back(daemon, relay):
     for chunk in (daemon.home / "snapshot-local-cache/chunks").glob("?/*"):
         if _HELD in chunk.read_bytes():
@@ -81,8 +87,6 @@ def remote(bucket, registry, new_daemon):
     relay, repository = bucket
     relay.released.set()
     daemon = new_daemon({**oss_settings(repository), **SMALL_GUESTS})
-    if "will stall its guest's network" in daemon.log_path.read_text():
-        pytest.skip("before 1.15, Firecracker can use only its Sync engine, which serves one read at a time")
     image = publish(registry, "slow", busybox(), tar(*(entry(*file) for file in _FILES.items())))
     build(daemon, "slow", SMALL, fromImage=image)
     _hold_back(daemon, relay)
@@ -92,6 +96,7 @@ def remote(bucket, registry, new_daemon):
 
 def test_a_waiting_read_holds_up_no_request_port_or_pause(remote):
     daemon, box, relay = remote
+    _skip_if_reads_block_the_vmm(daemon)
     box.commands.run("httpd -f -p 8000 -h /www", background=True, timeout=0)
     start_counter(box)
     _start_slow_read(relay, box, "bs=64k")
@@ -121,6 +126,7 @@ def test_a_waiting_read_holds_up_no_request_port_or_pause(remote):
 
 def test_a_pause_that_fails_after_deferring_leaves_the_guest_whole(remote):
     daemon, box, relay = remote
+    _skip_if_reads_block_the_vmm(daemon)
     # These reads cover only parts of pages.
     _start_slow_read(relay, box, "bs=1536 iflag=direct")
     aside = daemon.layers.rename(daemon.layers.with_name("aside"))
@@ -142,6 +148,14 @@ def test_a_pause_that_fails_after_deferring_leaves_the_guest_whole(remote):
     assert _checksum(box.connect(), "/slow") == digest(_SLOW)
 
 
+def test_a_run_or_a_grade_that_times_out_waiting_for_the_store_is_the_platforms_fault(remote):
+    daemon, box, _ = remote
+    assert run(daemon, box, "cat /other > /dev/null; sleep 600", timeout=3)["ended"] == "timeout"
+    stalled = ("platform", None, "storage_stalled", "")
+    assert outcome(grade(daemon, box, "sha256sum /slow", paths=["/www"], timeout=10)) == stalled
+    assert outcome(run(daemon, box, "sha256sum /slow", timeout=10)) == stalled
+
+
 def test_a_start_that_times_out_waiting_for_the_store_is_the_platforms_fault(bucket, registry, new_daemon):
     relay, repository = bucket
     relay.released.set()
@@ -155,8 +169,8 @@ def test_a_start_that_times_out_waiting_for_the_store_is_the_platforms_fault(buc
     daemon.restart()
     _hold_back(daemon, relay)
     try:
-        with Client(daemon.url, KEY) as client, pytest.raises(PlatformError, match="for the store") as raised:
+        with Client(daemon.url, KEY) as client, pytest.raises(PlatformError, match="storage") as raised:
             client.create(f"docker://{image}")
     finally:
         relay.released.set()
-    assert (raised.value.status, raised.value.code) == (502, "node_overloaded")
+    assert (raised.value.status, raised.value.code) == (502, "node_stalled")

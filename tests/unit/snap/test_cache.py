@@ -108,7 +108,7 @@ def test_a_store_that_comes_back_is_waited_for(remote):
 
 def test_a_guests_read_fails_only_after_it_has_been_reported_and_abandoned(remote):
     context, reports = ReadContext(30), []
-    context.serve_guest(0.3, reports.append)
+    context.serve_guest(0.3, reports.append, print)
     remote.relay.flowing.clear()
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(remote.open(context).read, 0, 10)
