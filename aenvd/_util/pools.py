@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, Generic, TypeVar
 
@@ -77,13 +77,15 @@ class Pool(Generic[Key, Item]):
         bounds: PoolBounds,
         make: Callable[[Key], AbstractAsyncContextManager[Item]],
         usable: Callable[[Item], bool] = lambda _: True,
+        improve: Callable[[Item], Awaitable[None]] | None = None,
     ) -> None:
         """`make(key)` is a context manager that makes one item, and destroys it on exit.
 
-        One task enters it and another leaves it, so it must hold no nursery or cancel scope.
+        One task enters it and another leaves it, so it must hold no nursery or cancel scope. `improve` is
+        applied only to spares: it is for work that would not be worth a user's wait.
         """
         self.name, self._bounds, self._pools = name, bounds, pools
-        self._make, self._usable = make, usable
+        self._make, self._usable, self._improve = make, usable, improve
         self._buckets: dict[Key, _Bucket[Item]] = {}
         pools.members.append(self)
 
@@ -141,6 +143,8 @@ class Pool(Generic[Key, Item]):
             with scope, metrics.operation(f"refill_{self.name}"):
                 async with AsyncExitStack() as undo:
                     item = await undo.enter_async_context(self._make(key))
+                    if self._improve:
+                        await self._improve(item)
                     if self._buckets.get(key) is bucket:
                         bucket.spares.append(Spare(item, undo.pop_all()))
         except Exception as error:

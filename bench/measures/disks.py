@@ -133,6 +133,7 @@ async def _export_and_compare(bench: Bench, folder: Path, size: int, *theirs: Pa
         ):
             if device is not None:
                 await worker.call("start_device", device=device, size=size)
+                await in_thread(ublk.bypass_scheduler, device)  # as a node's pool of devices does
             node = await worker.call(
                 "open", key="", layers=layers, size=0, writable=folder / "top", owner=0, device=device
             )

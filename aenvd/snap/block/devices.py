@@ -141,6 +141,7 @@ class Devices:
             bounds if self.uses_ublk else PoolBounds(),
             self._ublk_device,
             lambda device: device.worker.serves_device(device.number),
+            lambda device: in_thread(ublk.bypass_scheduler, device.number),
         )
 
     async def wait_until_ready(self) -> None:

@@ -30,6 +30,15 @@ def block_path(device: int) -> Path:
     return Path(f"/dev/ublkb{device}")
 
 
+def bypass_scheduler(device: int) -> None:
+    """Turn off a started device's I/O scheduler, which only costs CPU: the layers' own disk has one. Blocks.
+
+    The kernel holds new requests meanwhile, until those in flight end. So no guest may have the device yet.
+    """
+    with suppress(OSError):  # a container's /sys may be read-only
+        Path(f"/sys/block/{block_path(device).name}/queue/scheduler").write_text("none")
+
+
 def prepare_host() -> None:
     with suppress(OSError):  # if the limit is ever reached, the error from `Driver.add` says so
         if int(_DEVICE_LIMIT.read_text()) < _MAX_DEVICES:

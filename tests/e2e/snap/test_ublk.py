@@ -18,7 +18,7 @@ from aenvd._util.files import MIB, opened
 from aenvd.host.guest_kit import GuestKit
 from aenvd.snap.block import ublk
 from aenvd.snap.format.layer import writing_layer
-from tests.support.daemon import DISKS, TIMEOUT
+from tests.support.daemon import DISKS, TIMEOUT, eventually
 from tests.support.guest.actions import read_from_disk, sh, write_random
 from tests.support.page_cache import cached_bytes
 from tests.support.prepare import DEPS
@@ -111,6 +111,30 @@ def test_there_can_be_over_64_devices_and_a_stop_fails_the_reads_of_a_dead_serve
         ublk.Driver(GuestKit.find(DEPS).block_library).stop(int(device.name.removeprefix("ublkb")))
         with suppress(OSError):  # the read fails, or finds that the device has no size any more
             assert os.preadv(fd, [mmap.mmap(-1, 4096)], 0) == 0
+
+
+@needs_ublk
+def test_the_server_yields_to_a_deep_queue_and_not_to_lone_requests(tmp_path):
+    def policies():
+        return {os.sched_getscheduler(int(thread)) for thread in os.listdir(f"/proc/{server.pid}/task")}
+
+    with _served(tmp_path, b"x" * _SIZE) as (device, server), opened(device, os.O_DIRECT) as fd:
+        job = ["--name=deep", f"--filename={device}", "--rw=randread", "--direct=1", "--ioengine=libaio"]
+        job += ["--iodepth=32", "--iodepth_batch=32", "--iodepth_batch_complete=32", "--number_ios=128"]
+        subprocess.run(["fio", "--thread", *job], check=True, capture_output=True)
+        assert os.SCHED_BATCH in policies()
+        for _ in range(3):
+            assert _read(fd, 0, 4096) == b"x" * 4096
+        assert policies() == {os.SCHED_OTHER}
+
+
+@needs_ublk
+def test_a_spare_device_has_no_scheduler(box):
+    eventually(
+        lambda: any(
+            "[none]" in path.read_text() for path in Path("/sys/block").glob("ublkb*/queue/scheduler")
+        )
+    )
 
 
 @needs_ublk

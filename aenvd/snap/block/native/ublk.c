@@ -18,6 +18,7 @@
 #include <linux/ublk_cmd.h>
 #include <poll.h>
 #include <pthread.h>
+#include <sched.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdatomic.h>
@@ -47,6 +48,8 @@
 /* A request is copied in pieces of this size, which stay in the CPU's cache. */
 #define BUFFER_SIZE (128u << 10)
 #define HELPER_IDLE_SECONDS 10
+/* A queue is *deep* from when this many requests arrive together, until two in a row have arrived alone. */
+#define DEEP_REQUESTS 4
 /* How long a dead server's device may take to be quiesced. That is usually at once, but Linux 6.5 and 6.6
  * look every 5 seconds, and some later kernels wait for a request's 30-second timeout if every tag is in
  * use. */
@@ -72,6 +75,7 @@ struct queue {
     struct slow_request *finished;            /* what helpers have done; guarded by `helpers_lock` */
     struct io_uring ring;
     uint8_t *buffer;
+    bool is_deep, last_was_alone;
 };
 
 static pthread_mutex_t queues_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -212,8 +216,14 @@ static uint8_t *new_buffer(void)
     return or_abort(buffer == MAP_FAILED ? NULL : buffer);
 }
 
+static void set_policy(int policy)
+{
+    sched_setscheduler(0, policy, &(struct sched_param){0});
+}
+
 static void *run_helper(void *unused)
 {
+    set_policy(SCHED_OTHER); /* the thread may have been started by a deep queue's */
     uint8_t *buffer = new_buffer();
     pthread_mutex_lock(&helpers_lock);
     for (struct slow_request *slow; (slow = claim_request());) {
@@ -309,6 +319,18 @@ static void commit_slow_requests(struct queue *queue)
     watch_helpers(queue);
 }
 
+/* If the queue's thread shares a CPU with a VMM that is submitting many requests, it would preempt that VMM
+ * every few requests. SCHED_BATCH lets the VMM finish first, but could delay a lone request. */
+static void adapt_to_depth(struct queue *queue, unsigned arrived)
+{
+    bool is_alone = arrived == 1;
+    bool is_deep = queue->is_deep ? !(is_alone && queue->last_was_alone) : arrived >= DEEP_REQUESTS;
+    if (is_deep != queue->is_deep)
+        set_policy(is_deep ? SCHED_BATCH : SCHED_OTHER);
+    queue->is_deep = is_deep;
+    queue->last_was_alone = is_alone;
+}
+
 /* Serves requests until the device is deleted. The kernel then fails the pending fetch of every tag. */
 static void serve(struct queue *queue)
 {
@@ -329,6 +351,7 @@ static void serve(struct queue *queue)
                 handle_request(queue, completion->user_data);
         }
         io_uring_cq_advance(&queue->ring, seen);
+        adapt_to_depth(queue, seen);
     }
 }
 
