@@ -17,6 +17,7 @@ from aenvd.errors import (
     GuestError,
     GuestGone,
     InvalidRequest,
+    NodeStalled,
     StorageError,
     TooLarge,
     Unauthenticated,
@@ -40,7 +41,6 @@ from aenvd.sandbox.instance.restore import running_instance
 from aenvd.sandbox.model import Point
 from aenvd.sandbox.runs.model import ending_by
 from aenvd.sandbox.sandbox import Sandbox
-from aenvd.snap.block.stalls import blaming_stalls
 from aenvd.snap.format.manifest import Snapshot
 from aenvd.vm.agent_client.link import GuestOsError, agent_timeout
 from aenvd.vm.agent_client.processes import Output
@@ -202,6 +202,10 @@ class Grader:
                     await trio.sleep(_EXIT_SECONDS)  # if the VMM exits, its error takes this one's place
                     raise
             return verdict
+        except NodeStalled:
+            if not verdict.state:
+                raise
+            ending = STALLED
         except (VmmExited, StorageError, GuestGone, GuestError) as error:
             if not verdict.state:
                 raise
@@ -245,6 +249,6 @@ class Grader:
             lost_to = (
                 stop.cause if sandbox.record.memory_lost and (stop := sandbox.record.last_stop) else None
             )
-            with metrics.operation("grade"), blaming_stalls([host.block.devices.stalls]):
+            with metrics.operation("grade"):
                 verdict = await self._run(node.team, spec, diff, hidden, trusted)
                 return evolve(verdict, memory_lost_to=lost_to)

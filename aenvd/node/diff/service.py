@@ -286,7 +286,11 @@ class DiffService:
     ) -> DiffResult:
         """`points` has what `keep_point` gave for the request's `before` and `after`."""
         too_slow = DeadlineExceeded(f"the diff took over {_TIMEOUT_SECONDS} s")
-        with self._host.store.lease() as lease, blaming_stalls([self._host.block.devices.stalls]):
+        # The deadline cancels the diff's VMs, so only the stalls of the whole process can be asked.
+        with (
+            self._host.store.lease() as lease,
+            blaming_stalls([self._host.block.devices.stalls], DeadlineExceeded),
+        ):
             async with self._node.unless_shutting_down(), self._limiter:
                 with metrics.operation("diff"), deadline(_TIMEOUT_SECONDS, too_slow):
                     with metrics.phase("sync"):

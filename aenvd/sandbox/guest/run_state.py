@@ -10,14 +10,13 @@ from typing import Literal
 import trio
 from attrs import Factory, define, frozen
 
+from aenvd.snap.block.stalls import STALLED_SHARE
 from aenvd.vm.agent_client.processes import Output, ProcessExit
 
 EndKind = Literal["exited", "signalled", "timeout", "out_of_memory", "guest_died", "platform"]
 
 # The agent enforces a run's timeout. The host does so too, this much later, in case the guest has hung.
 _TIMEOUT_GRACE_SECONDS, _TIMEOUT_GRACE_SHARE = 30, 0.1
-# If storage stalled for this share of a run's time, the run's failure to end in time is the platform's.
-_STALLED_SHARE = 0.1
 _CONTINUATION_BYTES = bytes(range(0x80, 0xC0))  # those that cannot begin a UTF-8 character
 
 
@@ -146,8 +145,8 @@ class RunState:
 
     def _is_due_to_stalls(self, ending: RunEnding) -> bool:
         if ending.kind == "timeout" and self.timeout:
-            return self.stalled_seconds > _STALLED_SHARE * self.timeout
-        return ending == UNRESPONSIVE and self._stalled_here() > _STALLED_SHARE * (
+            return self.stalled_seconds > STALLED_SHARE * self.timeout
+        return ending == UNRESPONSIVE and self._stalled_here() > STALLED_SHARE * (
             trio.current_time() - self._began
         )
 

@@ -35,6 +35,7 @@ from aenvd.sandbox.instance.instance import Instance, modules_layer
 from aenvd.sandbox.instance.start_deadline import StartDeadline
 from aenvd.sandbox.model import Options
 from aenvd.snap.block.devices import AttachedDisk, Export
+from aenvd.snap.block.stalls import blaming_stalls
 from aenvd.snap.format.manifest import Layers, Memory, Snapshot
 from aenvd.snap.store.leases import BlobLease
 from aenvd.vault.vault import TeamCredentials, Vault
@@ -339,7 +340,8 @@ async def running_instance(
     """Restore `origin`, or boot it if it has no memory, and yield once the guest is ready for commands.
 
     `lease` must hold the origin's blobs, and gains the new layers. If the VMM or a block worker fails, the
-    block raises VmmExited or StorageError. On exit, all is released except the layers in `lease`.
+    block raises VmmExited or StorageError. A GuestError that comes while its storage stalls becomes
+    NodeStalled. On exit, all is released except the layers in `lease`.
     """
     timeout = start_timeout or host.config.envd.init_timeout_secs
     origin = await with_reads_finished(host, origin, lease)
@@ -350,7 +352,11 @@ async def running_instance(
         resources = await _acquire_resources(host, key, origin, lease, identity, cleanup)
         jail, egress, files = resources.prepared.jail, resources.network.egress, resources.files
         deadline = StartDeadline(timeout, jail, files.stalled_seconds, resources.tasks)
-        with deadline.enforced(), _blaming_saved_memory(restores=bool(origin.memory)) as answered:
+        with (
+            blaming_stalls(export.fault.stalls for export in files.exports),
+            deadline.enforced(),
+            _blaming_saved_memory(restores=bool(origin.memory)) as answered,
+        ):
             async with _running_vm(host, key, origin, resources) as (vm, agents):
                 if isinstance(identity, PendingIdentity):
                     await _warm_up_and_stop(vm, agents, origin)

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 import trio
 
 from aenvd.errors import AenvError, GuestError, NodeStalled
+from aenvd.snap.block.stalls import STALLED_SHARE
 from aenvd.vm.vmm.jail import Jail
 from aenvd.vm.vmm.thread_waits import ThreadWaits
 
@@ -25,7 +26,7 @@ class StartDeadline:
     ) -> None:
         self._seconds, self._jail, self._stalled_seconds, self._tasks = seconds, jail, stalled_seconds, tasks
         self._limit, self._sampling = trio.CancelScope(), trio.CancelScope()
-        self._sampled_seconds = self._store_seconds = self._host_seconds = 0.0
+        self._sampled_seconds = self._held_up_seconds = self._stalled_before = 0.0
 
     @contextmanager
     def enforced(self) -> Iterator[None]:
@@ -39,6 +40,8 @@ class StartDeadline:
     def start(self) -> None:
         """Allow the whole limit, from now."""
         self._limit.deadline, self._sampling = trio.current_time() + self._seconds, trio.CancelScope()
+        self._sampled_seconds = self._held_up_seconds = 0
+        self._stalled_before = self._stalled_seconds()
         self._tasks.start_soon(self._sample, self._sampling)
 
     def stop(self) -> None:
@@ -48,18 +51,12 @@ class StartDeadline:
     async def _sample(self, scope: trio.CancelScope) -> None:
         with scope:
             await trio.sleep(self._seconds / 2)
-            self._sampled_seconds = self._store_seconds = self._host_seconds = 0
-            earlier, began, stalled_before = (
-                self._thread_waits(),
-                trio.current_time(),
-                self._stalled_seconds(),
-            )
+            earlier, began = self._thread_waits(), trio.current_time()
             while True:
                 await trio.sleep(self._seconds / 2 / _SAMPLES)
                 waits, ended = self._thread_waits(), trio.current_time()
                 self._sampled_seconds += ended - began
-                self._store_seconds = self._stalled_seconds() - stalled_before
-                self._host_seconds += waits.seconds_since(earlier, ended - began)
+                self._held_up_seconds += waits.seconds_since(earlier, ended - began)
                 earlier, began = waits, ended
 
     def _thread_waits(self) -> ThreadWaits:
@@ -67,9 +64,9 @@ class StartDeadline:
 
     def _error(self) -> AenvError:
         message = f"the guest did not start within {self._seconds:g} s"
-        least = _HELD_UP_SHARE * self._sampled_seconds
-        if self._store_seconds > least:
+        if self._stalled_seconds() - self._stalled_before > STALLED_SHARE * self._seconds:
             return NodeStalled(f"{message}, because it waited for the node's storage")
-        if self._host_seconds >= least:  # with no sample at all, the host held up this process too
-            return NodeStalled(f"{message}, because it waited for the host's CPU or disk")
+        # With no sample at all, the host held up this process too.
+        if self._held_up_seconds >= _HELD_UP_SHARE * self._sampled_seconds:
+            return NodeStalled(f"{message}, because it waited for the host's CPU or memory")
         return GuestError(message)

@@ -11,7 +11,10 @@ from contextlib import contextmanager
 import trio
 from attrs import define
 
-from aenvd.errors import DeadlineExceeded, GuestError, NodeStalled
+from aenvd.errors import AenvError, GuestError, NodeStalled
+
+# A time limit that is missed is the node's fault, if storage stalled for more than this share of it.
+STALLED_SHARE = 0.1
 
 # A worker reports a stall as it goes on, but not while it backs off between tries. A failed operation also
 # takes a moment to end its VM.
@@ -33,11 +36,11 @@ class Stalls:
 
 
 @contextmanager
-def blaming_stalls(stalls: Iterable[Stalls]) -> Iterator[None]:
-    """Raise NodeStalled in place of an error that a guest could cause, if it comes during a stall."""
+def blaming_stalls(stalls: Iterable[Stalls], kind: type[AenvError] = GuestError) -> Iterator[None]:
+    """Raise NodeStalled in place of an error of this `kind` that comes during a stall."""
     try:
         yield
-    except (GuestError, DeadlineExceeded) as error:
+    except kind as error:
         if any(each.is_current for each in stalls):
             raise NodeStalled(f"{error}, while its disk waited for the node's storage") from None
         raise

@@ -6,31 +6,46 @@ from pathlib import Path
 from attrs import Factory, frozen
 
 _GONE = (FileNotFoundError, ProcessLookupError)
+_STATE, _MAJOR_FAULTS = 0, 9  # fields of /proc/PID/stat, counted from after the name
+
+
+@frozen
+class _Thread:
+    cpu_wait: float = 0  # its seconds in a run queue so far
+    major_faults: int = 0
+    is_blocked: bool = False
+
+    @classmethod
+    def read(cls, folder: Path) -> "_Thread":
+        fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+        cpu_wait = int((folder / "schedstat").read_bytes().split()[1]) / 1e9
+        return cls(cpu_wait, int(fields[_MAJOR_FAULTS]), fields[_STATE] == b"D")
+
+    def seconds_since(self, earlier: "_Thread", interval: float) -> float:
+        # A thread also blocks on its guest's own disk requests, but those cause no major faults.
+        is_paging = self.is_blocked and self.major_faults > earlier.major_faults
+        return interval if is_paging else self.cpu_wait - earlier.cpu_wait
 
 
 @frozen
 class ThreadWaits:
     """One reading of a process's threads."""
 
-    cpu_waits: dict[str, float] = Factory(dict)  # each thread's seconds in a run queue so far, by thread ID
-    is_blocked: bool = False  # whether a thread is in uninterruptible sleep, as for a page fault
+    _by_id: dict[str, _Thread] = Factory(dict)
 
     @classmethod
     def of(cls, pid: int) -> "ThreadWaits":
-        cpu_waits, is_blocked = {}, False
+        by_id = {}
         with suppress(*_GONE):
-            for thread in Path(f"/proc/{pid}/task").iterdir():
+            for folder in Path(f"/proc/{pid}/task").iterdir():
                 with suppress(*_GONE):
-                    is_blocked |= (thread / "stat").read_bytes().rpartition(b")")[2].split()[0] == b"D"
-                    cpu_waits[thread.name] = int((thread / "schedstat").read_bytes().split()[1]) / 1e9
-        return cls(cpu_waits, is_blocked)
+                    by_id[folder.name] = _Thread.read(folder)
+        return cls(by_id)
 
     def seconds_since(self, earlier: "ThreadWaits", interval: float) -> float:
-        """Estimate the longest that any thread was held up in the `interval` seconds since `earlier`.
+        """Estimate the longest that any thread waited for a CPU or a page in the `interval` since `earlier`.
 
         The kernel counts a wait only when it ends, so one estimate may exceed its interval.
         """
-        if self.is_blocked:
-            return interval
-        waits = (total - earlier.cpu_waits.get(thread, 0) for thread, total in self.cpu_waits.items())
-        return max(waits, default=0)
+        pairs = ((thread, earlier._by_id.get(id, _Thread())) for id, thread in self._by_id.items())
+        return max((thread.seconds_since(before, interval) for thread, before in pairs), default=0)

@@ -104,7 +104,7 @@ def test_the_guest_does_not_answer_in_time(new_daemon):
     daemon = new_daemon()
     box = Sandbox.create()
     box.commands.run(f"python3 -c '{_STOP_THE_AGENT}'", user="root", background=True, timeout=0).disconnect()
-    eventually(lambda: _is_silent(box))
+    eventually(lambda: _is_silent(box) and _is_silent(box))  # once could be a busy host
     name = box.create_snapshot().snapshot_id
     box.kill()
     daemon.settings["envd.init_timeout_secs"] = 6

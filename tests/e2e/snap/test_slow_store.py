@@ -156,6 +156,12 @@ def test_a_run_or_a_grade_that_times_out_waiting_for_the_store_is_the_platforms_
     assert outcome(run(daemon, box, "sha256sum /slow", timeout=10)) == stalled
 
 
+@pytest.mark.slow
+def test_a_grade_whose_report_waits_for_the_store_is_the_platforms_fault(remote):
+    daemon, box, _ = remote
+    assert grade(daemon, box, "true", paths=["/www"], collect=["/slow"])["cause"] == "storage_stalled"
+
+
 def test_a_start_that_times_out_waiting_for_the_store_is_the_platforms_fault(bucket, registry, new_daemon):
     relay, repository = bucket
     relay.released.set()

@@ -3,7 +3,7 @@
 import pytest
 import trio
 
-from aenvd.errors import DeadlineExceeded, GuestError, InvalidRequest, NodeStalled
+from aenvd.errors import GuestError, InvalidRequest, NodeStalled
 from aenvd.sandbox.guest.run_state import STALLED, UNRESPONSIVE, HeadAndTail, RunEnding, RunState
 from aenvd.sandbox.guest.saved_output import SavedOutput
 from aenvd.snap.block.stalls import Stalls, blaming_stalls
@@ -51,7 +51,6 @@ async def test_stalls_before_and_after_a_pause_add_up():
     ("seconds_ago", "raised", "expected"),
     [
         (1, GuestError, NodeStalled),
-        (1, DeadlineExceeded, NodeStalled),
         (1, InvalidRequest, InvalidRequest),
         (60, GuestError, GuestError),
     ],
