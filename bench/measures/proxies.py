@@ -22,6 +22,8 @@ _NGINX = """
 daemon off; master_process off; pid {folder}/pid; events {{}}
 http {{
     access_log off; keepalive_requests 1000000;
+    client_body_temp_path {folder}; proxy_temp_path {folder}; fastcgi_temp_path {folder};
+    scgi_temp_path {folder}; uwsgi_temp_path {folder};
     upstream origin {{ server 127.0.0.1:{origin}; keepalive 16; keepalive_requests 1000000; }}
     server {{
         listen 127.0.0.1:{port};
