@@ -83,6 +83,11 @@ class VmmPool:
             key.shape.vcpus + extra.extra_tasks,
         )
 
+    async def remove_leftovers(self) -> None:
+        """Remove the cgroups and folders that could not be removed when their VMMs ended."""
+        self._cgroups.remove_leftovers()
+        await self._staging.remove_leftovers()
+
     @asynccontextmanager
     async def for_boot(self, key: VmmPoolKey) -> AsyncIterator[PreparedVmm]:
         """Prepare a slot, a cgroup and a jail, but no VMM: for a boot, its launch needs kernel arguments."""

@@ -133,7 +133,7 @@ def _start_periodic_tasks(node: Node, nursery: trio.Nursery) -> None:
         memory_pressure.check,
         DiskPressure(node.admission, node.index.running).check,
         BalloonController(memory_pressure, node.index.running).adjust,
-        host.vms.staging.remove_leftovers,
+        host.vms.vmm_pool.remove_leftovers,
     ):
         nursery.start_soon(every, _CHECK_INTERVAL, check)
 

@@ -68,7 +68,7 @@ async def _run(setup: RunnerSetup, claim: HostClaim, first: Channel) -> None:
             service.load_certificate(config.tls)
             tasks.start_soon(keep_running, upstreams.keep_closing_idle)
             tasks.start_soon(keep_running, host.store.sweeper.keep_sweeping)
-            tasks.start_soon(every, 1, host.vms.staging.remove_leftovers)
+            tasks.start_soon(every, 1, host.vms.vmm_pool.remove_leftovers)
             tasks.start_soon(_answer_signals, signals, service)
             tasks.start_soon(keep_running, _accept_daemons, listener, service, tasks)
             tasks.start_soon(service.serve_daemon, first, True)

@@ -104,6 +104,7 @@ class Cgroups:
     def __init__(self, folders: dict[str, Path], memory: _Membership | None) -> None:
         self._folders, self._memory = folders, memory
         self._oom_groups = _enabled_oom_group_files(memory)
+        self._leftovers: set[Path] = set()
 
     def clear_oom_groups(self) -> list[OSError]:
         """Make the OOM killer end one process, not the whole node. Errors are returned, not raised.
@@ -143,7 +144,7 @@ class Cgroups:
                     folder, is_v2 = parent / name, (parent / "cgroup.controllers").exists()
                     if folder not in join_files:
                         folder.mkdir()
-                        undo.callback(_remove_group, folder)
+                        undo.callback(self._remove, folder)
                         # On v1, join through `tasks`: moving a single thread avoids a wait of many
                         # milliseconds in the kernel.
                         join_files[folder] = folder / ("cgroup.procs" if is_v2 else "tasks")
@@ -152,6 +153,18 @@ class Cgroups:
             except OSError as error:
                 raise VmError(f"could not make a cgroup: {error}") from error
             yield list(join_files.values())
+
+    def _remove(self, folder: Path) -> None:
+        with suppress(OSError):
+            folder.rmdir()
+        if folder.exists():
+            self._leftovers.add(folder)
+
+    def remove_leftovers(self) -> None:
+        """Try again to remove the groups that were busy. KVM's kernel threads can outlive their VMM."""
+        leftovers, self._leftovers = self._leftovers, set()
+        for folder in leftovers:
+            self._remove(folder)
 
     def memory_use(self) -> tuple[int, int] | None:
         """The unreclaimable bytes and the memory limit of the daemon's cgroup, if it reports a limit."""
@@ -175,11 +188,6 @@ def _set_limit(file: Path, value: object) -> None:
         # applies anyway.
         if (error.errno, file.name) != (errno.EINVAL, "cpu.cfs_quota_us"):
             raise
-
-
-def _remove_group(folder: Path) -> None:
-    with suppress(OSError):  # the next process with this number removes any group that is left
-        folder.rmdir()
 
 
 @contextmanager

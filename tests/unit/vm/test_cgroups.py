@@ -15,3 +15,14 @@ def test_no_group_around_the_daemon_is_killed_whole(tmp_path, monkeypatch):
         container.write_text("1\n")  # Kubernetes sets it again when it updates the container
         with groups.limited("vmm", cgroups.Limits(1, 1 << 30, 9)):
             assert container.read_text() == "0"
+
+
+def test_a_group_that_is_busy_when_its_vmm_ends_is_removed_later(tmp_path):
+    groups = cgroups.Cgroups({"pids": tmp_path}, None)
+    with groups.limited("vmm", cgroups.Limits(1, 1 << 30, 9)):
+        pass
+    # In the imitation, the limit's file keeps the group from being removed, as a thread in it would.
+    groups.remove_leftovers()
+    (tmp_path / "vmm/pids.max").unlink()
+    groups.remove_leftovers()
+    assert not (tmp_path / "vmm").exists()
