@@ -100,6 +100,7 @@ def test_the_disk_does_not_boot(daemon, box):
     _assert_fails(daemon, ": agent: /run/aenv", name)  # the agent's error precedes the kernel's panic
 
 
+@pytest.mark.slow
 def test_the_guest_does_not_answer_in_time(new_daemon):
     daemon = new_daemon()
     box = Sandbox.create()

@@ -162,6 +162,7 @@ def test_a_grade_whose_report_waits_for_the_store_is_the_platforms_fault(remote)
     assert grade(daemon, box, "true", paths=["/www"], collect=["/slow"])["cause"] == "storage_stalled"
 
 
+@pytest.mark.slow
 def test_a_start_that_times_out_waiting_for_the_store_is_the_platforms_fault(bucket, registry, new_daemon):
     relay, repository = bucket
     relay.released.set()
