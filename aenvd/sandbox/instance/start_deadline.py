@@ -14,7 +14,7 @@ from aenvd.snap.block.stalls import STALLED_SHARE
 from aenvd.vm.vmm.jail import Jail
 from aenvd.vm.vmm.thread_waits import ThreadWaits
 
-# Only the second half of the limit is sampled, so that a usual start pays nothing for it.
+# Only the second half of the limit is sampled, so that a usual start reads nothing from /proc.
 _SAMPLES = 20
 # A guest that hangs by spinning also waits for a CPU on a busy host, so a small share would prove nothing.
 _HELD_UP_SHARE = 0.75

@@ -161,7 +161,7 @@ class Cgroups:
             self._leftovers.add(folder)
 
     def remove_leftovers(self) -> None:
-        """Try again to remove the groups that were busy. KVM's kernel threads can outlive their VMM."""
+        """Try again to remove the groups that were still busy when their VMMs had exited."""
         leftovers, self._leftovers = self._leftovers, set()
         for folder in leftovers:
             self._remove(folder)
