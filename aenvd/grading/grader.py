@@ -148,6 +148,14 @@ async def _grade_in(
     await _collect(guest, verdict)
 
 
+def _ending_after(error: Exception, oom_kills: int) -> RunEnding:
+    if isinstance(error, NodeStalled):
+        return STALLED
+    if isinstance(error, GuestGone | GuestError):
+        return UNRESPONSIVE
+    return ending_by(diagnose(error, oom_kills)[0])
+
+
 class Grader:
     def __init__(self, node: Node, diffs: DiffService) -> None:
         self._node, self._host, self._diffs = node, node.host, diffs
@@ -202,15 +210,10 @@ class Grader:
                     await trio.sleep(_EXIT_SECONDS)  # if the VMM exits, its error takes this one's place
                     raise
             return verdict
-        except NodeStalled:
+        except (NodeStalled, VmmExited, StorageError, GuestGone, GuestError) as error:
             if not verdict.state:
                 raise
-            ending = STALLED
-        except (VmmExited, StorageError, GuestGone, GuestError) as error:
-            if not verdict.state:
-                raise
-            is_silent = isinstance(error, GuestGone | GuestError)
-            ending = UNRESPONSIVE if is_silent else ending_by(diagnose(error, oom_kills)[0])
+            ending = _ending_after(error, oom_kills)
         # A command that had ended keeps its ending only if no file that it was to leave has been lost.
         if spec.collect and verdict.state.ending not in (RunEnding("timeout"), STALLED):
             verdict.state.ending = None

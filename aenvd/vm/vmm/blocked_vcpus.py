@@ -6,18 +6,20 @@ a pause after 30 s, and from then on takes each of that vCPU's answers for the a
 
 import os
 from contextlib import suppress
+from pathlib import Path
 
 import trio
 
-_VCPU_THREAD = b"(fc_vcpu "
-_UNINTERRUPTIBLE = b"D"
+from aenvd.vm.vmm.task_stat import TaskStat
+
+_VCPU_THREAD = b"fc_vcpu "
 _FIRST_POLL_SECONDS, _LONGEST_POLL_SECONDS = 0.001, 0.05
 
 
 def _is_blocked_vcpu(pid: int, thread: str) -> bool:
-    with suppress(OSError), open(f"/proc/{pid}/task/{thread}/stat", "rb", buffering=0) as stat:
-        name, _, fields = stat.read(100).rpartition(b") ")
-        return _VCPU_THREAD in name and fields.startswith(_UNINTERRUPTIBLE)
+    with suppress(OSError):
+        task = TaskStat.read(Path(f"/proc/{pid}/task/{thread}"))
+        return task.name.startswith(_VCPU_THREAD) and task.is_blocked
     return False
 
 

@@ -17,6 +17,7 @@ from aenvd._util import linux
 from aenvd._util.files import opened, storage_errors
 from aenvd._util.tasks import background, despite_cancellation, in_thread
 from aenvd.errors import VmError
+from aenvd.vm.vmm.task_stat import TaskStat
 
 _CONSOLE_TAIL_BYTES = 64 << 10
 _CONSOLE_READ_INTERVAL = 0.02
@@ -26,7 +27,6 @@ _ERROR_LINE = re.compile(r"^agent: |^aenvd: |^map_memory: |BUG: |RIP: |Kernel pa
 _HALTED = re.compile(rb"\[ *[\d.]+\] reboot: (System halted|Power down|Power off not available.*)\r?\n\Z")
 _HALTED_LINE_BYTES = 100
 _PRIVATE_MEMORY_KIB = re.compile(rb"(?:RssAnon|VmSwap):\s*(\d+)")
-_MINOR_FAULTS, _MAJOR_FAULTS = 7, 9  # among the fields that follow the name in /proc/PID/stat
 
 
 class JailFile(NamedTuple):
@@ -188,8 +188,8 @@ class Jail:
 
     def faults(self) -> int:
         """How many page faults the VMM has had, minor and major."""
-        fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
-        return int(fields[_MINOR_FAULTS]) + int(fields[_MAJOR_FAULTS])
+        task = TaskStat.read(Path(f"/proc/{self.pid}"))
+        return task.minor_faults + task.major_faults
 
     def abort(self, reason: str) -> None:
         """Kill a VMM that cannot continue.

@@ -5,8 +5,9 @@ from pathlib import Path
 
 from attrs import Factory, frozen
 
+from aenvd.vm.vmm.task_stat import TaskStat
+
 _GONE = (FileNotFoundError, ProcessLookupError)
-_STATE, _MAJOR_FAULTS = 0, 9  # fields of /proc/PID/stat, counted from after the name
 
 
 @frozen
@@ -17,9 +18,9 @@ class _Thread:
 
     @classmethod
     def read(cls, folder: Path) -> "_Thread":
-        fields = (folder / "stat").read_bytes().rpartition(b")")[2].split()
+        task = TaskStat.read(folder)
         cpu_wait = int((folder / "schedstat").read_bytes().split()[1]) / 1e9
-        return cls(cpu_wait, int(fields[_MAJOR_FAULTS]), fields[_STATE] == b"D")
+        return cls(cpu_wait, task.major_faults, task.is_blocked)
 
     def seconds_since(self, earlier: "_Thread", interval: float) -> float:
         # A thread also blocks on its guest's own disk requests, but those cause no major faults.
