@@ -1,5 +1,6 @@
 """An error in one task is logged or retried, and does not spread to other tasks."""
 
+import errno
 import socket
 import threading
 from contextlib import asynccontextmanager, nullcontext
@@ -11,7 +12,14 @@ from structlog.testing import capture_logs
 
 from aenvd._util.background_jobs import BackgroundJobs
 from aenvd._util.pools import Pool, PoolBounds, Pools
-from aenvd._util.tasks import Lines, background, in_thread, keep_running, task_group
+from aenvd._util.tasks import (
+    Lines,
+    background,
+    in_thread,
+    in_thread_despite_shortages,
+    keep_running,
+    task_group,
+)
 from aenvd.errors import StorageError
 from aenvd.node import startup
 from aenvd.snap.block.worker_process import WorkerProcess
@@ -129,3 +137,14 @@ async def test_a_workers_reply_affects_only_its_own_call(reply, is_valid):
             assert len(await worker.call("first")) == 5 << 20
         assert await worker.call("second") == "fine"
         assert not lifetime.cancel_called
+
+
+async def test_a_clean_up_is_repeated_through_a_shortage_and_through_no_other_error():
+    errors = [errno.EMFILE, errno.ENOMEM, errno.EPERM, errno.EMFILE]
+
+    def clean_up():
+        raise OSError(errors.pop(0), "failed")
+
+    with pytest.raises(PermissionError):
+        await in_thread_despite_shortages(clean_up)
+    assert errors == [errno.EMFILE]

@@ -8,12 +8,13 @@ import pytest
 import trio
 
 from aenvd._util.tasks import background
+from aenvd.errors import VmError
 from aenvd.vm.vmm.firecracker_api import FirecrackerApi
 from tests.support.prepare import FIRECRACKER, IS_X86
 
 
 @pytest.mark.skipif(not IS_X86, reason="the tests' Firecracker is for x86-64")
-async def test_a_cancelled_request_is_carried_out_and_spoils_no_later_one(tmp_path):
+async def test_a_cancelled_request_is_carried_out_and_no_unanswered_one_spoils_the_next(tmp_path):
     command = [FIRECRACKER / "firecracker", "--api-sock", tmp_path / "api"]
     async with background() as tasks:
         process = await tasks.start(partial(trio.run_process, command, stdout=subprocess.DEVNULL))
@@ -25,4 +26,9 @@ async def test_a_cancelled_request_is_carried_out_and_spoils_no_later_one(tmp_pa
             process.send_signal(signal.SIGCONT)
             assert waiting.cancelled_caught
             assert (await api.request("GET", "/machine-config"))["mem_size_mib"] == size
+        process.send_signal(signal.SIGSTOP)
+        with pytest.raises(VmError, match="did not answer GET /version"):
+            await api.request_within(0.1, "GET", "/version")
+        process.send_signal(signal.SIGCONT)
+        assert (await api.request("GET", "/machine-config"))["mem_size_mib"] == 512
         await api.stream.aclose()
