@@ -1,7 +1,10 @@
 """Whether sandboxes share what they have in common: their template's memory, and their image's blocks."""
 
-from collections.abc import Iterator
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
 
+from bench.harness.client import Box, Client
 from bench.harness.environment import NO_SPARE_SANDBOXES, Bench
 from bench.harness.host_memory import Usage, cold_usage, usage_at_rest
 from bench.harness.rows import Row
@@ -9,7 +12,7 @@ from bench.harness.rows import Row
 TURN = ("/bin/bash", "-l", "-c", "date >> turns; ls /usr/bin | wc -l")
 
 
-def _used_after_turns(bench: Bench, count: int, turns: int, *, pausing: bool) -> Usage:
+def _used_after_turns(bench: Bench, count: int, turns: int, between: Callable[[Client, Box], None]) -> Usage:
     with bench.shared_node(NO_SPARE_SANDBOXES) as client:
         # Warm up, so that what a daemon loads for its first sandbox is not charged to the side measured
         # first.
@@ -19,15 +22,23 @@ def _used_after_turns(bench: Bench, count: int, turns: int, *, pausing: bool) ->
         before = cold_usage(bench, client)
         for box in [client.create() for _ in range(count)] * turns:
             client.run(box, *TURN)
-            if pausing:
-                client.pause(box)
-                client.resume(box)
+            between(client, box)
         return usage_at_rest(client) - before
 
 
 def shared_memory(bench: Bench) -> Iterator[Row]:
     count, turns = bench.scaled(8), bench.scaled(5)
-    ours, baseline = (_used_after_turns(bench, count, turns, pausing=each) for each in (True, False))
+    waits: deque[float] = deque()
+
+    def pause(client: Client, box: Box) -> None:
+        began = time.monotonic()
+        client.pause(box)
+        client.resume(box)
+        waits.append(time.monotonic() - began)
+
+    ours = _used_after_turns(bench, count, turns, pause)
+    # A guest changes more pages once it is old enough for DAMON to reclaim, so both sides must last as long.
+    baseline = _used_after_turns(bench, count, turns, lambda *_: time.sleep(waits.popleft()))
     name = f"Host memory of {count} sandboxes, after {turns} turns with pauses"
     notes = [f"with pauses {ours}", f"with none {baseline}"]
     yield Row(name, "MiB", [max(ours.total, 1)], [max(baseline.total, 1)], "at most", 1.25, notes)
