@@ -100,5 +100,5 @@ class Google(Amazon):
 @contextmanager
 def hosted(service):
     """Yields the settings of an empty repository at that service."""
-    with serving(ScriptedServer(None, service)) as front, service.client:
+    with serving(ScriptedServer(None, service, remembers=False)) as front, service.client:
         yield OssConfig(**service.s3.new_repository(front.server_address[1]))

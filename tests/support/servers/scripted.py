@@ -9,21 +9,26 @@ class ScriptedServer(ThreadingHTTPServer):
     """An HTTP server that passes each request to `intercept`.
 
     `intercept` returns (status, headers, body), or None to have the request forwarded to `registry`.
+    If it `remembers`, `seen` keeps each request with its content, which is too much for a store of layers.
     """
 
     request_queue_size = 128
 
-    def __init__(self, registry, intercept):
+    def __init__(self, registry, intercept, *, remembers=True):
         front, self.seen = self, []
 
         class Handler(BaseHTTPRequestHandler):
+            @property
+            def body(self):
+                return self.content.decode(errors="replace")
+
             def do_GET(self):
                 # without "100 Continue", boto3 waits a second before it sends the body
                 if self.headers["Expect"]:
                     self.wfile.write(b"HTTP/1.1 100 Continue\r\n\r\n")
                 self.content = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-                self.body = self.content.decode(errors="replace")
-                front.seen.append(self)
+                if remembers:
+                    front.seen.append(self)
                 status, headers, body = intercept(self) or self.forward()
                 self.send_response(status)
                 for name, value in {"content-length": len(body), **headers}.items():
