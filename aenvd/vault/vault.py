@@ -2,11 +2,12 @@
 
 import os
 import ssl
+import time
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 import trio
-from attrs import frozen
+from attrs import define, frozen
 from cachetools import TTLCache
 
 from aenvd._util.tasks import in_abandoned_thread, in_thread
@@ -24,13 +25,19 @@ _MAX_VALUES, _MAX_CONTEXTS = 4096, 256
 _CONTEXT_SECONDS = 86400  # far less than a certificate lasts
 
 
+@frozen
+class _Reading:
+    began_at: float  # by the monotonic clock
+    value: str | None  # None if the secret does not exist
+
+
 class Vault:
     def __init__(self, config: Config, objects: ObjectStore) -> None:
         self._config, self._objects = config, objects
         self._keyring: Keyring | None = None
         self._opening, self._issuing = trio.Lock(), trio.Lock()
-        # By team and reference. None stands for a secret that does not exist.
-        self._values: TTLCache[tuple[str, str], str | None] = TTLCache(_MAX_VALUES, REFRESH_SECONDS)
+        # By team and reference.
+        self._values: TTLCache[tuple[str, str], _Reading] = TTLCache(_MAX_VALUES, REFRESH_SECONDS)
         self._reading: WeakValueDictionary[tuple[str, str], trio.Lock] = WeakValueDictionary()
         self._contexts: TTLCache[str, ssl.SSLContext] = TTLCache(_MAX_CONTEXTS, _CONTEXT_SECONDS)
 
@@ -47,15 +54,15 @@ class Vault:
     async def secrets(self, team: str) -> SecretStore:
         return SecretStore(self._objects, await self.keyring(), team)
 
-    async def recent_value(self, team: str, reference: str) -> str | None:
-        """Like `SecretStore.value`, but up to REFRESH_SECONDS old. An older value is never used."""
+    async def recent_value(self, team: str, reference: str, not_before: float) -> str | None:
+        """Like `SecretStore.value`, but up to REFRESH_SECONDS old, and read no earlier than `not_before`."""
         async with self._reading.setdefault(key := (team, reference), trio.Lock()):
-            try:
-                return self._values[key]
-            except KeyError:
-                pass
-            value = self._values[key] = await in_abandoned_thread((await self.secrets(team)).value, reference)
-            return value
+            reading = self._values.get(key)
+            if not reading or reading.began_at < not_before:
+                began_at, store = time.monotonic(), await self.secrets(team)
+                reading = _Reading(began_at, await in_abandoned_thread(store.value, reference))
+                self._values[key] = reading
+            return reading.value
 
     async def server_context(self, name: str) -> ssl.SSLContext:
         keyring = await self.keyring()
@@ -66,15 +73,19 @@ class Vault:
             return self._contexts.setdefault(name, context)
 
 
-@frozen
+@define
 class TeamCredentials:
     """The part of the vault that one team's sandboxes may use. It implements `header_rules.Credentials`."""
 
     _vault: Vault
     _team: str
+    _not_before: float = 0
+
+    def expire_values(self) -> None:
+        self._not_before = time.monotonic()
 
     async def secret(self, reference: str) -> str:
-        if (value := await self._vault.recent_value(self._team, reference)) is None:
+        if (value := await self._vault.recent_value(self._team, reference, self._not_before)) is None:
             raise NotFound(f"{describe_reference(reference)} does not exist")
         return value
 

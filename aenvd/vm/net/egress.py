@@ -86,6 +86,8 @@ class Egress:
 
     async def enforce(self, policy: Policy) -> None:
         """Replace the policy, and cut the open connections that the new one forbids."""
+        # The caller may just have changed a secret, whose earlier value was read for another sandbox.
+        self._credentials.expire_values()
         if policy == self.policy:
             return
         if (policy.filters_by_name or policy.rules or policy.proxy) and not self._filtering:

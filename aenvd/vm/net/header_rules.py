@@ -24,6 +24,9 @@ REFRESH_SECONDS = 2  # how long a secret's value is used before it is read again
 class Credentials(Protocol):
     """The secrets that one sandbox's egress may use. The methods raise AenvError."""
 
+    def expire_values(self) -> None:
+        """From now on, `secret` gives no value that was read before this call."""
+
     async def secret(self, reference: str) -> str:
         """Raises NotFound if the secret does not exist."""
 

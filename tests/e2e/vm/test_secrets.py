@@ -230,6 +230,18 @@ def test_rules_and_secrets_change_in_a_running_sandbox(daemon, site):
     assert _sent(site, box, f"-k {url}") == [None]
 
 
+def test_a_new_sandbox_and_a_new_rule_never_get_an_earlier_value(daemon, site):
+    first, unruled = Sandbox.create(network={"rules": RULES}), Sandbox.create()
+    url = "-k https://site.test"
+    _curl(unruled, url)  # a guest's first request is slow, and the earlier value must still be recent
+    assert _sent(site, first, url) == [site.authorization]
+    Secret.update("token", "second")
+    assert _sent(site, Sandbox.create(network={"rules": RULES}), url) == ["Bearer second"]
+    Secret.update("token", "third")
+    unruled.update_network({"rules": RULES})
+    assert _sent(site, unruled, url) == ["Bearer third"]
+
+
 def test_a_sandbox_gets_its_own_teams_secret(daemon, site, new_team):
     member = new_team()
     assert "does not exist" in member.try_create(network={"rules": RULES}).json()["message"]
