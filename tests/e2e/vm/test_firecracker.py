@@ -16,7 +16,7 @@ from aenvd.vm.net.addresses import PUBLIC_NIC
 from aenvd.vm.net.namespaces import inside
 from tests.support.daemon import VMM, eventually
 from tests.support.guest.actions import assert_counting, count, sh, start_counter
-from tests.support.prepare import FIRECRACKER
+from tests.support.prepare import FIRECRACKER, firecracker_version
 
 pytestmark = pytest.mark.skipif(VMM != "firecracker", reason="this needs KVM, which `scripts/test --lab` has")
 
@@ -71,6 +71,8 @@ def test_a_second_capture_has_the_packets_that_came_since_the_first(daemon, box)
 
 
 def test_memory_resumes_under_the_firecracker_that_saved_it(new_daemon, tmp_path):
+    if firecracker_version() < (1, 13):
+        pytest.skip("Firecracker 1.12 cannot imitate 1.13, whose request for a load differs")
     installed = shutil.copytree(FIRECRACKER, tmp_path / "installed")
     daemon = new_daemon({"firecracker.binary_path": str(installed / "firecracker")})
     series = daemon.api.get("/nodes").json()[0]["vmm"]
