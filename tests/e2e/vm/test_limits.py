@@ -9,7 +9,6 @@ from e2b import Sandbox
 
 from tests.support.daemon import SMALL_GUESTS, eventually
 from tests.support.guest.actions import sh
-from tests.support.prepare import IN_LAB
 from tests.support.servers.internet import PUBLIC, empty_internet
 
 _READ = "dd if=/dev/vda of=/dev/null iflag=direct status=none"
@@ -66,8 +65,8 @@ def test_disk_limits_bind_a_guest_that_was_saved_without_them_and_hold_up_no_cap
     daemon = new_daemon({**SMALL_GUESTS, **unlimited, "pool.sandboxes.high_watermark": 0})
     box, reads = Sandbox.create(timeout=36000), (f"{_READ} bs=256k count=32", f"{_READ} bs=512 count=1200")
     print("with no limits:", [_seconds(box, read) for read in reads])
-    # This stays in the guest's page cache. At the limit, writing it would outlast a request's timeout.
-    cached_mib = 8 if IN_LAB else 100
+    # Most of this stays in the guest's page cache. At the limit, writing it would outlast a request.
+    cached_mib = 100
     sh(box, "cd /proc/sys/vm; echo 0 > dirty_writeback_centisecs; echo 90 | tee dirty_*ratio", user="root")
     sh(box, f"dd if=/dev/zero of=cached bs=1M count={cached_mib}")
     box.pause()
