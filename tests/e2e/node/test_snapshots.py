@@ -8,7 +8,7 @@ import pytest
 from e2b import Sandbox, SandboxException, Template
 
 from tests.support import readme
-from tests.support.daemon import eventually, stored_bytes
+from tests.support.daemon import VMM, eventually, stored_bytes
 from tests.support.guest.actions import (
     assert_counting,
     count,
@@ -17,6 +17,7 @@ from tests.support.guest.actions import (
     start_counter,
     write_random,
 )
+from tests.support.prepare import firecracker_version
 
 
 def test_the_readme_example(daemon):
@@ -62,10 +63,12 @@ def test_a_second_snapshot_of_an_idle_guest_stores_little(daemon):
     write_random(box, "/dev/shm/busy", 48)
     start = stored_bytes(daemon.repository)
     box.create_snapshot()
-    first = stored_bytes(daemon.repository)
+    assert 48 << 20 < stored_bytes(daemon.repository) - start < 80 << 20
+    if VMM == "firecracker" and firecracker_version() < (1, 13):
+        box.create_snapshot()  # the first save that hashes pages has no earlier hashes, and stores them all
+    earlier = stored_bytes(daemon.repository)
     box.create_snapshot()
-    assert 48 << 20 < first - start < 80 << 20
-    assert 0 < stored_bytes(daemon.repository) - first < 16 << 20
+    assert 0 < stored_bytes(daemon.repository) - earlier < 16 << 20
 
 
 def test_a_pause_and_its_forks_store_only_what_changed(daemon, box):
