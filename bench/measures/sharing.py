@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 
-from bench.harness.client import Box, Client
+from bench.harness.client import Box, Client, milliseconds
 from bench.harness.environment import NO_SPARE_SANDBOXES, Bench
 from bench.harness.host_memory import Usage, cold_usage, usage_at_rest
 from bench.harness.rows import Row
@@ -31,13 +31,10 @@ def shared_memory(bench: Bench) -> Iterator[Row]:
     waits: deque[float] = deque()
 
     def pause(client: Client, box: Box) -> None:
-        began = time.monotonic()
-        client.pause(box)
-        client.resume(box)
-        waits.append(time.monotonic() - began)
+        waits.append((milliseconds(client.pause, box) + milliseconds(client.resume, box)) / 1000)
 
     ours = _used_after_turns(bench, count, turns, pause)
-    # A guest changes more pages once it is old enough for DAMON to reclaim, so both sides must last as long.
+    # An older guest has changed more pages, so both sides must last as long.
     baseline = _used_after_turns(bench, count, turns, lambda *_: time.sleep(waits.popleft()))
     name = f"Host memory of {count} sandboxes, after {turns} turns with pauses"
     notes = [f"with pauses {ours}", f"with none {baseline}"]
