@@ -30,7 +30,7 @@ print(box.get_info().metadata["by"], box.kill())
 """
 
 KILLED_UNDER_A_COMMAND = """
-import asyncio
+import asyncio, os
 from importlib.metadata import version
 from e2b import AsyncSandbox, Sandbox, TimeoutException
 
@@ -46,12 +46,14 @@ async def expired():
     await box.set_timeout(1)
     await job.wait()
 
-print(version("e2b"))
+print(version("e2b"), flush=True)
 for scenario in (killed, lambda: asyncio.run(expired())):
     try:
         scenario()
     except TimeoutException as error:
-        print(repr(error))
+        print(repr(error), flush=True)
+# The threads of pyqwest 0.10, which SDK 2.45 uses, can crash Python while it shuts down after asyncio.run.
+os._exit(0)
 """
 
 
