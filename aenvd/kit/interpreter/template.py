@@ -96,7 +96,7 @@ def _write_image(system: Path, folder: Path) -> Path:
     }
     (folder / "config.json").write_text(json.dumps(configuration))
     (folder / "manifest.json").write_text(json.dumps([{"Config": "config.json", "Layers": list(layers)}]))
-    with tarfile.open(folder / "image.tar", "w") as image:
+    with tarfile.open(folder / "image.tar", "w", dereference=True) as image:
         for name, path in {
             **layers,
             **{name: folder / name for name in ("config.json", "manifest.json")},
