@@ -16,7 +16,7 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from aenvd._util.files import write_atomically
@@ -27,7 +27,7 @@ from tests.support.prepare import FIRECRACKER, IS_X86
 # Room for a guest of more than 3 GiB. The host gives a lab only the memory that it touches.
 _MEMORY_MIB = 8192
 # How long a whole lab may be silent before it counts as hung. pytest's timeout covers a single hung test.
-_SILENCE_SECONDS = 3 * 3600
+_SILENCE_SECONDS = 900
 _PYTEST = [
     *("env", "-u", "PYTHONDONTWRITEBYTECODE", "AENVD_TEST_VMM=firecracker", "AENVD_TEST_DISKS=ublk"),
     *("PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable, "-m", "pytest"),
@@ -66,13 +66,22 @@ def _running_worker(arguments, folder):
         if has_kvm_and_ublk():
             command = [*_PYTEST, *arguments, f"--exchange={exchange}"]
             output = stack.enter_context((folder / "console").open("w"))
+            streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         else:
             script = shlex.join([*_PYTEST, *arguments, "--exchange=/results"])
-            command, output = stack.enter_context(lab(script, folder, _MEMORY_MIB, slow_clock=True)), None
-        streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
+            command = stack.enter_context(lab(script, folder, _MEMORY_MIB, slow_clock=True))
+            command = [*command, "-monitor", "stdio"]
+            monitor = stack.enter_context((folder / "monitor").open("w"))
+            streams = {"stdin": subprocess.PIPE, "stdout": monitor}
         process = stack.enter_context(subprocess.Popen(command, cwd=PROJECT, **streams))
         stack.callback(process.terminate)
         yield process
+
+
+def _end_hung_lab(process):
+    """Have QEMU write to the file `monitor` where its CPU is, since a hung kernel prints nothing."""
+    with suppress(subprocess.TimeoutExpired):
+        process.communicate(b"info registers\nx/16i $pc - 16\ninfo lapic\nquit\n", timeout=10)
 
 
 class _Run:
@@ -90,14 +99,18 @@ class _Run:
 
     def _events(self, process, path):
         """Yield a worker's events until it exits or hangs, or the run is stopped."""
-        line, heard_at = "", time.monotonic()
+        line = ""
         with path.open() as events:
-            while time.monotonic() - heard_at < _SILENCE_SECONDS and not self.stopping.wait(0.05):
+            while not self.stopping.wait(0.05):
                 has_ended = process.poll() is not None
                 while (line := line + events.readline()).endswith("\n"):
                     yield json.loads(line)
-                    line, heard_at = "", time.monotonic()
+                    line = ""
                 if has_ended:
+                    return
+                if time.time() - path.stat().st_mtime > _SILENCE_SECONDS:
+                    if process.stdin:
+                        _end_hung_lab(process)
                     return
 
     def _feed_worker(self, folder):

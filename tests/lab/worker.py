@@ -1,16 +1,19 @@
 """A pytest plugin that runs the tests which tests/lab/suite.py hands it, and reports each as it ends.
 
 The two share only a folder. This appends lines of JSON to `events`, and reads `batch-0`, `batch-1` and so on.
+It keeps touching `events`, which tells a long test from a lab that has hung.
 """
 
 import itertools
 import json
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
 _WORST_FIRST = ("failed", "skipped", "passed")
+_HEARTBEAT_SECONDS = 2
 
 
 def pytest_addoption(parser):
@@ -36,6 +39,11 @@ class _Worker:
         with (self._folder / "events").open("a") as events:
             events.write(json.dumps(event) + "\n")
 
+    def _send_heartbeats(self):
+        while True:
+            (self._folder / "events").touch()
+            time.sleep(_HEARTBEAT_SECONDS)
+
     def _batches(self):
         for number in itertools.count():
             self._tell(event="idle", batch=number)
@@ -53,6 +61,7 @@ class _Worker:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session):
+        threading.Thread(target=self._send_heartbeats, daemon=True).start()
         items = {item.nodeid: item for item in session.items}
         for batch in self._batches():
             tests = [items[name] for name in batch]
