@@ -22,7 +22,8 @@ def own_daemon(shared_daemon, tmp_path_factory, settings=None, environment=None,
     daemon = Daemon(tmp_path_factory.mktemp("own"), settings, environment)
     # A copy of a repository in which `base` has booted saves each of them a boot.
     # Its secrets are left out, since they are encrypted with a key that only the shared daemon has.
-    unshared = shutil.ignore_patterns("pins", "sweeps", "secrets", ".*")
+    # So is its `recovery` folder, which an earlier test may have left behind, empty.
+    unshared = shutil.ignore_patterns("pins", "sweeps", "secrets", "recovery", ".*")
     with locked(shared_daemon.repository / ".swaps"):  # so that nothing is collected meanwhile
         shutil.copytree(shared_daemon.repository, daemon.repository, copy_function=os.link, ignore=unshared)
     try:

@@ -190,7 +190,7 @@ def test_an_upload_delays_nothing_and_carries_on_after_failures_and_restarts(new
         assert refusal(daemon, box, "recover") == NOTHING_DURABLE
         newest = checkpoints(daemon, box)[-1]["checkpointID"]
         daemon.stop(signal.SIGKILL)
-    (obstacle := daemon.repository / "recovery").touch()
+    (obstacle := daemon.repository / "recovery").touch(exist_ok=False)
     daemon.start()
     assert "recovery" in eventually(lambda: checkpoints(daemon, box)[-1]["durabilityError"])
 
