@@ -34,7 +34,15 @@ for snapshot in daemon.api.get("/snapshots").json():
     name = snapshot["snapshotID"].partition(":")[0]
     assert marks.mark_of(daemon, name) == marks.mark_for(name)
     print("whole", name, flush=True)
-print("lost", [line for line in daemon.log_path.read_text().splitlines() if "power_loss" in line])
-daemon.assert_nothing_leaked()
 subprocess.run([*AENVD, "verify"], env=daemon.environment, check=True)
+
+[id] = (each["sandboxID"] for each in daemon.api.get("/v2/sandboxes").json())
+assert daemon.api.get(f"/sandboxes/{id}").json()["lastStop"]["cause"] == "power_loss"
+flushed = daemon.api.get(f"/sandboxes/{id}/checkpoints").json()[-1]
+marks.ask(daemon, id, "rollback", checkpointID=flushed["checkpointID"])
+# Which point was flushed last depends on the moment of the cut. Memory and disk must be from the same one.
+points = {marks.mark_for(f"snapshot{number}"): f"snapshot{number}" for number in range(3)}
+print("rolled back", id, "to", {marks.Mark(None, None): "start", **points}[marks.read_mark(daemon, id)])
+daemon.remove_everything()
+daemon.assert_nothing_leaked()
 daemon.stop()

@@ -30,4 +30,4 @@ def test_every_acknowledged_snapshot_is_whole(tmp_path):
     print(after := console_of(tmp_path))
     assert "lab status 0" in after
     assert {"snapshot0", "snapshot1"} <= set(re.findall(r"whole (\w+)", after))
-    assert re.search(r"running (\w+)", before)[1] in after.partition("lost [")[2]
+    assert re.findall(r"rolled back (\w+)", after) == re.findall(r"running (\w+)", before)
