@@ -28,6 +28,8 @@ from tests.support.prepare import FIRECRACKER, IS_X86
 _MEMORY_MIB = 8192
 # How long a whole lab may be silent before it counts as hung. pytest's timeout covers a single hung test.
 _SILENCE_SECONDS = 900
+# pytest's timeout misses a hang in native code or after the last test, while the heartbeats go on.
+_NO_EVENT_SECONDS = 3 * 3600
 _PYTEST = [
     *("env", "-u", "PYTHONDONTWRITEBYTECODE", "AENVD_TEST_VMM=firecracker", "AENVD_TEST_DISKS=ublk"),
     *("PYTEST_DISABLE_PLUGIN_AUTOLOAD=1", sys.executable, "-m", "pytest"),
@@ -99,13 +101,13 @@ class _Run:
 
     def _events(self, process, path):
         """Yield a worker's events until it exits or hangs, or the run is stopped."""
-        line = ""
+        line, heard_at = "", time.monotonic()
         with path.open() as events:
-            while not self.stopping.wait(0.05):
+            while time.monotonic() - heard_at < _NO_EVENT_SECONDS and not self.stopping.wait(0.05):
                 has_ended = process.poll() is not None
                 while (line := line + events.readline()).endswith("\n"):
                     yield json.loads(line)
-                    line = ""
+                    line, heard_at = "", time.monotonic()
                 if has_ended:
                     return
                 if time.time() - path.stat().st_mtime > _SILENCE_SECONDS:
