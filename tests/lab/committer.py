@@ -41,8 +41,9 @@ assert daemon.api.get(f"/sandboxes/{id}").json()["lastStop"]["cause"] == "power_
 flushed = daemon.api.get(f"/sandboxes/{id}/checkpoints").json()[-1]
 marks.ask(daemon, id, "rollback", checkpointID=flushed["checkpointID"])
 # Which point was flushed last depends on the moment of the cut. Memory and disk must be from the same one.
-points = {marks.mark_for(f"snapshot{number}"): f"snapshot{number}" for number in range(3)}
-print("rolled back", id, "to", {marks.Mark(None, None): "start", **points}[marks.read_mark(daemon, id)])
+possible = [marks.Mark(None, None), *(marks.mark_for(f"snapshot{number}") for number in range(3))]
+assert marks.read_mark(daemon, id) in possible
+print("rolled back", id)
 daemon.remove_everything()
 daemon.assert_nothing_leaked()
 daemon.stop()
