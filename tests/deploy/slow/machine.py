@@ -1,5 +1,6 @@
 """A throwaway Debian under a real systemd. It shares the tests' network namespace, which has no route out."""
 
+import json
 import os
 import secrets
 import shutil
@@ -85,7 +86,10 @@ def kernel_left_alone(*settings):
 
 @contextmanager
 def own_network():
-    """Another network namespace with no route out, so that a runtime's links and rules end with the block."""
+    """Put this thread in another network namespace with no route out.
+
+    Do not use E2B's SDK in the block. Its threads stay for good in the namespace in which they start.
+    """
     with open("/proc/thread-self/ns/net") as previous:
         linux.unshare(linux.CLONE_NEWNET)
         try:
@@ -93,6 +97,24 @@ def own_network():
             yield
         finally:
             linux.setns(previous.fileno(), linux.CLONE_NEWNET)
+
+
+@contextmanager
+def network_restored():
+    """After the block, remove what a container runtime has added to the tests' network namespace."""
+    assert not os.path.samefile("/proc/thread-self/ns/net", outside.NETWORK)
+    before = _links()
+    try:
+        yield
+    finally:
+        run("nft", "flush", "ruleset")
+        run("ip", "address", "flush", "dev", "lo", "scope", "global")
+        for link in _links() - before:
+            run("ip", "link", "delete", link, check=False)  # a veth may have gone with its peer
+
+
+def _links():
+    return {link["ifname"] for link in json.loads(run("ip", "-json", "link").stdout)}
 
 
 def _own_cgroups():

@@ -9,7 +9,7 @@ from e2b import Sandbox, Volume
 
 from tests.deploy.project import DEPLOY, documented, read_variables
 from tests.deploy.slow import engine
-from tests.deploy.slow.machine import CHECKOUT, booted, own_network
+from tests.deploy.slow.machine import CHECKOUT, booted, network_restored
 from tests.deploy.slow.steps import (
     assert_console_is_whole,
     assert_outlives_daemons,
@@ -24,7 +24,7 @@ from tests.support.guest.actions import assert_counting, count, sh
 
 @pytest.fixture(scope="module")
 def machine(images, tmp_path_factory):
-    with own_network(), booted(tmp_path_factory.mktemp("docker") / "root") as machine:
+    with network_restored(), booted(tmp_path_factory.mktemp("docker") / "root") as machine:
         engine.start_engine(machine)
         with images.open("rb") as archive:
             machine.run("docker", "load", stdin=archive)

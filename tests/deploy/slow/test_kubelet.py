@@ -9,7 +9,7 @@ from e2b import Sandbox
 from tests.deploy.project import DEPLOY, copy_checkout, documented, read_variables, run
 from tests.deploy.slow import kubernetes
 from tests.deploy.slow.engine import STAND_INS
-from tests.deploy.slow.machine import kernel_left_alone, own_network
+from tests.deploy.slow.machine import kernel_left_alone, network_restored
 from tests.deploy.slow.steps import (
     ask_api,
     assert_console_is_whole,
@@ -118,7 +118,7 @@ def running_cluster(images, tmp_path_factory):
     secrets = read_variables(checkout / "deploy/kubernetes/secrets.env")
     with (
         kernel_left_alone(*kubernetes.KUBELET_SYSCTLS),
-        own_network(),
+        network_restored(),
         kubernetes.api_server(tmp_path_factory.mktemp("cluster")) as kubectl,
         kubernetes.cluster_hosts(kubectl, images, _HOSTS) as hosts,
     ):
