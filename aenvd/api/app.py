@@ -25,7 +25,7 @@ from aenvd.node.team_usage import check_storage
 from aenvd.proxy.exchange import Exchange
 from aenvd.proxy.local import RepeatedExchange
 from aenvd.proxy.passing import pass_request
-from aenvd.proxy.routing import find_route, sandbox_in_host
+from aenvd.proxy.routing import find_route, is_liveness_probe, sandbox_in_host
 from aenvd.sandbox.runners.messages import Secrets
 
 # A hook that sees each request before the node routes it. The hook returns True if it has sent the reply.
@@ -36,6 +36,7 @@ class App:
     """Routes every request that reaches a daemon. It answers 503 before `open` and after `close`.
 
     Requests wait while `holds` has a count. Once `successor` is set, they are passed to another daemon.
+    A liveness probe never waits, because a gateway cuts all of its streams to a node that stays silent.
     """
 
     def __init__(self, secrets: Secrets) -> None:
@@ -91,6 +92,8 @@ class App:
         return self._runner_of(sandbox_in_host(host))
 
     async def owner_of_request(self, exchange: Exchange) -> Channel | None:
+        if is_liveness_probe(exchange):
+            return None
         await self.holds.wait_for_none()
         if self.successor:
             return await self.successor()
@@ -106,6 +109,9 @@ class App:
         return None
 
     async def _route(self, exchange: Exchange) -> None:
+        if is_liveness_probe(exchange):
+            await exchange.reply(204)
+            return
         await self.holds.wait_for_none()
         if self.successor:
             with exchange.while_connected:

@@ -9,6 +9,7 @@ from aenvd.errors import InvalidRequest
 from aenvd.proxy.exchange import Exchange
 
 ENVD_PORT = 49983  # where E2B's clients expect envd; a runner answers there in place of the guest
+LIVENESS_PATH = "/cluster/alive"  # unlike /health, a daemon answers it even while it holds requests back
 
 ID_HEADERS = ("x-agentenv-sandbox-id", "e2b-sandbox-id")
 PORT_HEADERS = ("x-agentenv-target-port", "e2b-sandbox-port")
@@ -46,6 +47,10 @@ def sandbox_in_host(host: str) -> str | None:
 
 def names_sandbox(exchange: Exchange) -> bool:
     return bool(_first(exchange, ID_HEADERS) or sandbox_in_host(exchange.headers.get("host", "")))
+
+
+def is_liveness_probe(exchange: Exchange) -> bool:
+    return exchange.path == LIVENESS_PATH and not names_sandbox(exchange)
 
 
 def find_route(exchange: Exchange) -> Route | None:

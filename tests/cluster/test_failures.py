@@ -1,14 +1,17 @@
 """Each role, and Redis, killed or cut off."""
 
+import os
 import signal
+import time
 from contextlib import closing, suppress
 
 import httpx
 import pytest
 from e2b import Sandbox, SandboxException, ServiceBusyException
 
+from aenvd.cluster.rpc.client import MIN_SILENCE_TIMEOUT
 from tests.support.browser import signed_in_client
-from tests.support.cluster import aenv, await_ready, create_on, owners, statuses
+from tests.support.cluster import INTERVAL, aenv, await_ready, create_on, owners, statuses
 from tests.support.daemon import eventually
 from tests.support.guest.actions import (
     assert_counting,
@@ -114,6 +117,23 @@ def test_a_node_that_is_cut_off_is_named_keeps_its_layers_and_rejoins(cluster, d
     assert_counting(box)
     assert read_from_disk(box, "cksum < data") == checksum
     lost.take_errors()
+
+
+def test_a_daemon_that_is_slow_to_take_over_loses_no_stream_at_the_gateway(cluster, daemon):
+    node = cluster.first
+    box = create_on(node)
+    job = box.commands.run("read word; echo $word", background=True, stdin=True, timeout=0)
+
+    cluster.to_s3.flowing.clear()  # the next daemon cannot start without its repository
+    os.kill(node.pid, signal.SIGKILL)
+    time.sleep(MIN_SILENCE_TIMEOUT + 4 * INTERVAL)  # by now the gateway would have given up a silent node
+    assert statuses(daemon)[node.id] == "unhealthy"
+    cluster.to_s3.flowing.set()
+
+    box.commands.send_stdin(job.pid, "heard\n")
+    assert job.wait().stdout == "heard\n"
+    [error] = node.take_errors()
+    assert "the last daemon failed" in error
 
 
 def test_a_node_that_is_killed_comes_back_with_its_sandboxes(cluster, daemon):

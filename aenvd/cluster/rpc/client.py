@@ -1,7 +1,7 @@
 """The HTTP client with which one role of a cluster calls another, or relays a client's request to it.
 
-A request has no timeout, since a stream may last for hours. Instead, when a request is slow, the server's
-/health is probed. If that gets no answer, all requests to the server are cancelled.
+A request has no timeout, since a stream may last for hours. Instead, when a request is slow, the server is
+probed. If the probe gets no answer, of any status, all requests to the server are cancelled.
 
 This uses the proxy's forwarding code, not httpx, because all of a gateway's traffic passes through it,
 WebSockets included, and httpx takes several times the CPU for each request.
@@ -27,9 +27,10 @@ from aenvd.config.schema import Config
 from aenvd.errors import OutcomeUnknown, Unavailable
 from aenvd.proxy.exchange import Exchange
 from aenvd.proxy.forward import Forwarder, begin_request, forwarded_headers
+from aenvd.proxy.routing import LIVENESS_PATH
 from aenvd.proxy.upstream import UpstreamPool
 
-_CONNECT_TIMEOUT, _MIN_SILENCE_TIMEOUT = 3, 8
+_CONNECT_TIMEOUT, MIN_SILENCE_TIMEOUT = 3, 8
 _KEEP_ALIVE_SECONDS, _MAX_IDLE_CONNECTIONS = 30, 256
 
 
@@ -61,7 +62,7 @@ def outcome_unknown(error: NoAnswer) -> OutcomeUnknown:
 
 class RpcClient:
     def __init__(self, config: Config, credentials: ClusterCredentials) -> None:
-        self.silence_timeout = max(MAX_MISSED_REPORTS * config.report_interval, _MIN_SILENCE_TIMEOUT)
+        self.silence_timeout = max(MAX_MISSED_REPORTS * config.report_interval, MIN_SILENCE_TIMEOUT)
         self._config, self._credentials, self._tls = config, credentials, client_context(config)
         self._upstreams = UpstreamPool(_KEEP_ALIVE_SECONDS, _MAX_IDLE_CONNECTIONS)
         self._in_flight: dict[str, set[trio.CancelScope]] = {}
@@ -157,12 +158,14 @@ class RpcClient:
             return await self.call(node.url, request, message, node=node.id)
 
     async def _probe(self, url: str, probing: set[str]) -> None:
-        """Cancel every request to `url`, unless its /health answers within `silence_timeout`."""
+        """Cancel every request to `url`, unless the server answers a probe within `silence_timeout`."""
         give_up = trio.current_time() + self.silence_timeout
         with trio.move_on_at(give_up) as waiting:
             while True:
                 with suppress(NoAnswer):
-                    await self._send(BufferedRequest.from_message("GET /health"), url, {}, fresh=True)
+                    await self._send(
+                        BufferedRequest.from_message(f"GET {LIVENESS_PATH}"), url, {}, fresh=True
+                    )
                     break
                 await trio.sleep(1)
         if waiting.cancelled_caught:
