@@ -15,8 +15,8 @@ from aenvd.vm.vmm.interface import Vmm
 def check_memory_can_run(snapshot: Snapshot, vmm: Vmm) -> None:
     if snapshot.memory and (reason := memory_incompatibility(snapshot.memory.compatibility, vmm)):
         raise Conflict(
-            f"its memory cannot run here: {reason}. Send memory=false to boot from its disk, which loses "
-            "its processes and any writes that it had not synced",
+            f"its memory cannot run here: {reason}. A resume, a create or a diff with memory=false uses "
+            "only its disk, without its processes and any writes that it had not synced",
             reason="sandbox_memory_incompatible",
         )
 

@@ -6,10 +6,12 @@ import re
 import shutil
 import socket
 import struct
+import subprocess
 import sys
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -181,6 +183,21 @@ async def _receive_from_gate(gate: trio.socket.SocketType, size: int) -> bytes:
     return data
 
 
+@cache
+def _ask_version(program: Path, _inode: int, _modified: int) -> str:
+    output = subprocess.check_output([program, "--version"], text=True)
+    return str(re.findall(r"\d+\.\d+", output)[0])
+
+
+def _installed_version(program: Path) -> str:
+    """The major and minor version of the file that is at this path now. This call blocks."""
+    try:
+        status = program.stat()
+        return _ask_version(program, status.st_ino, status.st_mtime_ns)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise VmError(f"cannot run {program}: {error}") from error
+
+
 @frozen
 class Qemu:
     """An installed QEMU, as a `Vmm`. It uses KVM if `accelerated`, and otherwise emulates the CPU."""
@@ -215,8 +232,7 @@ class Qemu:
         program = shutil.which(PROGRAM, path="/usr/local/bin:/usr/bin")
         if program is None:
             raise not_installed(PROGRAM)
-        output = (await trio.run_process([program, "--version"], capture_stdout=True)).stdout.decode()
-        version = re.findall(r"\d+\.\d+", output)[0]
+        version = await in_thread(_installed_version, Path(program))
         return cls(Path(program), version, accelerated, shim, tsc_rate)
 
     def _provision_jail(self, jail: Jail) -> None:
@@ -286,6 +302,12 @@ class Qemu:
         ]
 
     async def launch(self, shape: VmShape, jail: Jail, boot: BootSource | None) -> LaunchedVmm:
+        # Memory that an upgraded QEMU saved would be recorded as the old version's, and would never resume.
+        if (installed := await in_thread(_installed_version, self.program)) != self.version:
+            raise VmError(
+                f"QEMU has changed from {self.version} to {installed} since the daemon started; "
+                "run `aenvd restart`"
+            )
         with storage_errors("furnish a jail"):
             self._provision_jail(jail)
         with ExitStack() as theirs:

@@ -74,19 +74,23 @@ def test_memory_resumes_under_the_firecracker_that_saved_it(new_daemon, tmp_path
     if firecracker_version() < (1, 13):
         pytest.skip("Firecracker 1.12 cannot imitate 1.13, whose request for a load differs")
     installed = shutil.copytree(FIRECRACKER, tmp_path / "installed")
-    daemon = new_daemon({"firecracker.binary_path": str(installed / "firecracker")})
+    # With no spare, which would have been launched before the upgrade.
+    no_pools = {"pool.low_watermark": 0, "pool.high_watermark": 0, "pool.sandboxes.high_watermark": 0}
+    daemon = new_daemon({"firecracker.binary_path": str(installed / "firecracker"), **no_pools})
     series = daemon.api.get("/nodes").json()[0]["vmm"]
-    start_counter(box := Sandbox.create(timeout=3600))
-    reached = count(box)
-    daemon.stop()
 
     # Imitate an upgrade in place: patch the same program so that it reports the next minor version.
     version = next((daemon.home / "vmms").iterdir()).name.partition("-v")[2].encode()
     newer = b"1.%d.%s" % (int(version.split(b".")[1]) + 1, version.split(b".")[2])
     program = (installed / "firecracker").read_bytes()
     (installed / "firecracker").write_bytes(program.replace(version, newer))
+    # Until its restart, the daemon must keep to the version that it records with the memory.
+    start_counter(box := Sandbox.create(timeout=3600))
+    reached = count(box)
+    [pid] = daemon.vmm_pids()
+    assert Path(f"/proc/{pid}/exe").read_bytes() == program
     daemon.forget_idle()
-    daemon.start()
+    daemon.restart()
     assert daemon.api.get("/nodes").json()[0]["vmm"] != series
 
     for _ in range(2):  # twice, since the pause after a resume is also saved by the old Firecracker
