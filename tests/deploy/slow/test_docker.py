@@ -156,6 +156,8 @@ def test_killed_daemons_and_restarts_disturb_no_sandbox(stack, machine):
         assert len(killed) == 2
         for daemon in killed:
             daemon.kill()
+        # Until a killed daemon has gone, the gateway may send a request on one of its open connections.
+        eventually(lambda: not any(daemon.is_running() for daemon in killed))
     with undisturbed(first), undisturbed(second):
         replaced = machine.processes("daemon")
         for service in ("node-a", "node-b"):
