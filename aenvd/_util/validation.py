@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 import attrs
 import cattrs
 from cattrs.errors import AttributeValidationNote, ClassValidationError, ForbiddenExtraKeysError
-from cattrs.gen import make_dict_structure_fn
+from cattrs.gen import make_dict_structure_fn, override
 
 Parsed = TypeVar("Parsed")
 Hook = Callable[[Any, Any], Any]
@@ -66,8 +66,13 @@ def _has_origin(origin: object) -> Callable[[object], bool]:
     return lambda kind: get_origin(kind) is origin
 
 
+def _keys(kind: Any) -> dict[str, str]:
+    """The input's key for each attribute. A Python keyword such as `from` is declared as `from_`."""
+    return {field.name: field.alias.removesuffix("_") for field in attrs.fields(kind)}
+
+
 def _converter(*, unknown_keys: Literal["refuse", "ignore"]) -> cattrs.Converter:
-    converter = cattrs.Converter(use_alias=True, forbid_extra_keys=unknown_keys == "refuse")
+    converter = cattrs.Converter(forbid_extra_keys=unknown_keys == "refuse")
 
     def with_rules(kind: Any) -> Hook:
         inner, *rules = get_args(kind)
@@ -81,8 +86,9 @@ def _converter(*, unknown_keys: Literal["refuse", "ignore"]) -> cattrs.Converter
         return structure
 
     def record(kind: Any) -> Hook:
-        structure: Hook = make_dict_structure_fn(kind, converter)
-        aliases = {field.name: field.alias for field in attrs.fields(kind)}
+        keys = _keys(kind)
+        renames: dict[str, Any] = {name: override(rename=key) for name, key in keys.items()}
+        structure: Hook = make_dict_structure_fn(kind, converter, **renames)
 
         def structure_record(value: Any, _: Any) -> Any:
             # A null means the same as a key that was left out.
@@ -92,10 +98,10 @@ def _converter(*, unknown_keys: Literal["refuse", "ignore"]) -> cattrs.Converter
             try:
                 return structure(given, kind)
             except ClassValidationError as error:
-                # cattrs reports the attribute's name. Report its alias, which is the key that the user wrote.
+                # cattrs reports the attribute's name. Report the key that the user wrote.
                 for note in (note for fault in error.exceptions for note in getattr(fault, "__notes__", ())):
                     if isinstance(note, AttributeValidationNote):
-                        note.name = aliases[note.name]
+                        note.name = keys[note.name]
                 raise
 
         return structure_record
@@ -130,7 +136,7 @@ def _explain(error: BaseException, _: type | None) -> str:
     """Word one of cattrs' errors as the rest of a sentence that starts with the field's name."""
     if isinstance(error, ForbiddenExtraKeysError):
         key = min(error.extra_fields)
-        known = [field.alias for field in attrs.fields(error.cl)]
+        known = list(_keys(error.cl).values())
         guess = difflib.get_close_matches(key, known, n=1)
         advice = f"did you mean {guess[0]!r}?" if guess else f"the supported ones are {', '.join(known)}"
         return f"has an unsupported key {shown(key)}; {advice}"

@@ -9,6 +9,7 @@ from attrs import field, frozen
 from aenvd._util.validation import Between, shown
 from aenvd.api.schema.bodies import Environment
 from aenvd.errors import InvalidRequest
+from aenvd.node.diff.model import START
 from aenvd.sandbox.guest.runs import DEFAULT_OUTPUT_BYTES, MAX_OUTPUT_BYTES, RunSpec
 
 _SCRIPT_LIMIT = 127 << 10  # execve takes an argument of up to 128 KiB, and a redirection may be added
@@ -79,6 +80,11 @@ def _check_file_paths(files: dict[str, str]) -> None:
             raise ValueError(f"has a key that {error}") from None
 
 
+def _check_point(point: str) -> None:
+    if not point:
+        raise ValueError(f"must be {START!r} or the ID of a point, not ''")
+
+
 _Path = Annotated[str, _check_path]
 _Paths = Annotated[tuple[_Path, ...], _check_length]
 
@@ -91,9 +97,8 @@ class HiddenArchive:
 
 @frozen(kw_only=True)
 class Grade(StartRun):
-    """It lacks the key `from`, which cannot be the name of a parameter."""
-
     paths: _Paths
+    from_: Annotated[str, _check_point] = START
     timeout: Annotated[float, Between(0, MAX_GRADE_SECONDS)] = 0
     exclude: Annotated[tuple[Annotated[str, _check_pattern], ...], _check_length] = ()
     files: Annotated[dict[str, str], _check_file_paths] = field(factory=dict)

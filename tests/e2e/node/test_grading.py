@@ -209,7 +209,9 @@ def test_bad_input_is_refused_before_any_vm_starts(daemon, box):
         ({"from": "unknown"}, 404, "no point with the ID 'unknown'"),
         ({"from": "now"}, 400, "not trusted"),
         ({"from": box.sandbox_id}, 400, "not trusted"),
-        ({"from": 1}, 400, "from must be"),
+        ({"from": 1}, 400, "from must be a string"),
+        ({"from": ""}, 400, "from must be 'start' or"),
+        ({"form": "start"}, 400, "did you mean 'from'?"),
         ({"archive": {"archiveID": "../x"}}, 404, "has not been uploaded"),
         ({"timeout": 3601}, 400, "timeout must be between"),
     ]:

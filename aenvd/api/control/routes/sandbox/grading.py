@@ -11,7 +11,6 @@ from quart.typing import ResponseReturnValue
 
 from aenvd._util.clock import now
 from aenvd._util.tasks import background, in_thread
-from aenvd._util.validation import shown
 from aenvd.api.control.context import node
 from aenvd.api.control.hang_ups import abandonment_check
 from aenvd.api.control.routes.sandbox.branching import change_entry
@@ -24,7 +23,6 @@ from aenvd.errors import InvalidRequest, OutputDropped, Unavailable
 from aenvd.grading.grader import Grader, GradeSpec, Verdict
 from aenvd.grading.scope import Scope
 from aenvd.node.create import IsAbandoned
-from aenvd.node.diff.model import START
 from aenvd.node.runs import earlier_run, key_lock, run_result
 from aenvd.proxy.exchange import parse_json
 from aenvd.sandbox.runs.model import Run, RunContent, RunResult
@@ -78,16 +76,12 @@ async def _grade_once(run: Run, spec: GradeSpec) -> RunResult:
 
 @routes.post("/sandboxes/<id>/grade")
 async def grade(id: str) -> ResponseReturnValue:
-    given = parse_json(await request.get_data())
-    since = given.pop("from", None) if isinstance(given, dict) else None
-    if not isinstance(since, str | None) or since == "":
-        raise InvalidRequest(f"from must be {START!r} or the ID of a point, not {shown(since)}")
-    params = parse_request(run_bodies.Grade, given, refuse_unknown=True)
+    params = parse_request(run_bodies.Grade, parse_json(await request.get_data()), refuse_unknown=True)
     run, archive = await requested_run(id, params.script, "grade"), params.archive
     spec = GradeSpec(
         run.id,
         evolve(params.spec(), timeout=params.timeout or run_bodies.DEFAULT_GRADE_SECONDS),
-        since or START,
+        params.from_,
         Scope(params.paths, params.exclude),
         params.files,
         (archive.id, archive.path) if archive else None,
