@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Literal
 
+import trio
+
 from aenvd._util.addresses import listen
 from aenvd.config.schema import Config
 from aenvd.errors import SetupError
@@ -26,6 +28,7 @@ from aenvd.snap.block import ublk
 from aenvd.snap.block.worker_pool import FUSE_DEVICE
 from aenvd.vm.net.other_firewalls import forwarding_unavailable_reason
 from aenvd.vm.vmm import qemu
+from aenvd.vm.vmm.firecracker import installed_version
 from aenvd.vm.vmm.kvm import KVM, kvm_unavailable_reason
 
 _BUILD_TOOLS = ("mmdebstrap", "mke2fs", "gcc", "cpio", "depmod", "zstd", "xz")
@@ -93,6 +96,15 @@ def _disks(config: Config, kit: GuestKit | None) -> Finding:
     return Finding("warn", "disks", f"exported through FUSE, as ublk does not work here: {reason}")
 
 
+def _firecracker(config: Config, broken: Literal["warn", "fail"]) -> Finding:
+    program, jailer = firecracker_paths(config)
+    try:
+        version = ".".join(map(str, trio.run(installed_version, program, jailer)))
+    except SetupError as error:
+        return Finding(broken, "firecracker", str(error))
+    return Finding("ok", "firecracker", f"version {version} in {program}, with {jailer}")
+
+
 def _vmm(config: Config) -> Iterator[Finding]:
     if config.vmm != "firecracker":
         yield _program(qemu.PROGRAM, "warn" if config.vmm == "auto" else "fail")
@@ -101,9 +113,7 @@ def _vmm(config: Config) -> Iterator[Finding]:
         reason = kvm_unavailable_reason()
         yield Finding(verdict_if_missing, "kvm", reason) if reason else Finding("ok", "kvm", "/dev/kvm opens")
         if config.vmm != "qemu-kvm" and not reason:
-            for path in firecracker_paths(config):
-                missing = Finding(verdict_if_missing, path.name, f"{path} is missing; run `aenvd setup`")
-                yield Finding("ok", path.name, str(path)) if path.exists() else missing
+            yield _firecracker(config, verdict_if_missing)
     choice = stored_choice(config) if config.vmm == "auto" else None
     if choice:
         message = f"auto chose {choice.vmm} ({choice.reason}); delete {choice_path(config)} to choose again"

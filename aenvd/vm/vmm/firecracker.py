@@ -132,6 +132,17 @@ class _FirecrackerMachine(Machine):
         return int((await self._api.request("GET", "/balloon/statistics"))["actual_mib"])
 
 
+async def installed_version(program: Path, jailer: Path) -> Version:
+    """Firecracker's version. Raises SetupError unless both it and its jailer run."""
+    try:
+        for path in (jailer, program):
+            output = (await trio.run_process([path, "--version"], capture_stdout=True)).stdout.decode()
+            version = tuple(map(int, re.findall(r"v(\d+)\.(\d+)\.(\d+)", output)[0]))
+    except (OSError, subprocess.CalledProcessError, IndexError):
+        raise SetupError(f"cannot run {path}; run `aenvd setup`, or set firecracker.binary_path") from None
+    return version
+
+
 @frozen
 class Firecracker:
     """An installed Firecracker and its jailer, as a `Vmm`."""
@@ -168,14 +179,7 @@ class Firecracker:
 
     @classmethod
     async def find(cls, program: Path, jailer: Path, mapper: Path) -> "Firecracker":
-        try:
-            for path in (jailer, program):
-                output = (await trio.run_process([path, "--version"], capture_stdout=True)).stdout.decode()
-            version = tuple(map(int, re.findall(r"v(\d+)\.(\d+)\.(\d+)", output)[0]))
-        except (OSError, subprocess.CalledProcessError, IndexError):
-            raise SetupError(
-                f"cannot run {path}; run `aenvd setup`, or set firecracker.binary_path"
-            ) from None
+        version = await installed_version(program, jailer)
         return cls(Path(await trio.Path(program).resolve()), jailer, version, mapper)
 
     async def launch(self, shape: VmShape, jail: Jail, boot: BootSource | None) -> LaunchedVmm:

@@ -14,7 +14,7 @@ from e2b import Sandbox
 
 from tests.support.daemon import AENVD, TIMEOUT, VMM, free_port
 from tests.support.guest.actions import sh
-from tests.support.prepare import DEPS, FIRECRACKER
+from tests.support.prepare import DEPS, FIRECRACKER, firecracker_version
 
 PROJECT = Path(__file__).parents[3]
 
@@ -107,6 +107,20 @@ def test_doctor_advises_on_the_host_only_where_kvm_may_be_used(environment, vmm,
     assert "  vmm  " in report
     for subject in ("max_map_count", "swap", "jailer's paths"):
         assert (f"  {subject}  " in report) == advised
+
+
+@pytest.mark.skipif(VMM != "firecracker", reason="this needs KVM, which `scripts/test --lab` has")
+def test_doctor_runs_firecracker_and_gives_its_version(environment, tmp_path):
+    installed = shutil.copytree(FIRECRACKER, tmp_path / "installed")
+    (tmp_path / "config").mkdir()
+    (tmp_path / "config/config.toml").write_text(f'firecracker.binary_path = "{installed}/firecracker"')
+    environment["AENV_VMM"] = "firecracker"
+    version = ".".join(map(str, firecracker_version()))
+    assert f"version {version} in {installed}/firecracker" in _run([*AENVD, "doctor"], environment).stdout
+
+    (installed / "jailer").write_bytes(b"a download that went wrong")
+    report = _run([*AENVD, "doctor"], environment)
+    assert (report.returncode, f"cannot run {installed}/jailer" in report.stdout) == (1, True)
 
 
 @pytest.mark.parametrize("setting", ['api_addr = "0.0.0.0:0"', 'tls.addr = "0.0.0.0:0"'])
