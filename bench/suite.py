@@ -11,10 +11,11 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import TextIO
 
-from bench.harness.environment import BEFORE_HISTORY, NO_SPARE_SANDBOXES, Bench, open_bench
+from bench.harness.environment import BEFORE_HISTORY, Bench, open_bench
 from bench.harness.heading import heading
 from bench.harness.rows import Row, table
 from bench.measures import quick
+from tests.support.daemon import NO_SPARE_SANDBOXES
 from tests.support.prepare import IN_LAB
 
 # Each key is a function's name, and its value names that function's module. A module is imported only when

@@ -28,7 +28,6 @@ from tests.support.releases import RELEASES, build_kits, use_release
 
 FIRST_RELEASE = RELEASES[0]
 BEFORE_HISTORY = "51a3a85"  # a commit from just before the history was durable
-NO_SPARE_SANDBOXES = {"pool.sandboxes.high_watermark": 0}
 
 
 @contextmanager

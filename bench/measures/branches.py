@@ -9,10 +9,10 @@ from functools import partial
 
 from aenvd._util.files import MIB
 from bench.harness.client import Box, Client, milliseconds
-from bench.harness.environment import NO_SPARE_SANDBOXES, Bench
+from bench.harness.environment import Bench
 from bench.harness.rows import Row
 from examples import best_of_eight
-from tests.support.daemon import KEY, stored_bytes
+from tests.support.daemon import KEY, NO_SPARE_SANDBOXES, stored_bytes
 
 
 def _checkpoint(client: Client, box: Box) -> str:

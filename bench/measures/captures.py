@@ -6,10 +6,11 @@ from functools import partial
 
 from aenvd._util.files import MIB
 from bench.harness.client import Box, Client, milliseconds
-from bench.harness.environment import NO_SPARE_SANDBOXES, Bench
+from bench.harness.environment import Bench
 from bench.harness.floor import Floor
 from bench.harness.phases import Profile
 from bench.harness.rows import Row
+from tests.support.daemon import NO_SPARE_SANDBOXES
 
 CHANGE_MEMORY = "head -c 16M /dev/urandom > /dev/shm/changed"
 

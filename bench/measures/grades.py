@@ -4,9 +4,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from bench.harness.client import Box, Client, milliseconds
-from bench.harness.environment import NO_SPARE_SANDBOXES, Bench
+from bench.harness.environment import Bench
 from bench.harness.phases import Profile
 from bench.harness.rows import Row
+from tests.support.daemon import NO_SPARE_SANDBOXES
 
 _REPOSITORY = "mkdir repo; cd repo; for n in $(seq 100); do seq 1000 > $n; done"
 _EDITS = "cd repo; for n in $(seq 10); do echo changed >> $n; done"

@@ -7,9 +7,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 
 from bench.harness.client import Box, Client, milliseconds
-from bench.harness.environment import NO_SPARE_SANDBOXES, Bench
+from bench.harness.environment import Bench
 from bench.harness.rows import Row
-from tests.support.daemon import KEY, TIMEOUT
+from tests.support.daemon import KEY, NO_SPARE_SANDBOXES, TIMEOUT
 from tests.support.servers.internet import PUBLIC, empty_internet
 
 _SPIN = "for cpu in $(seq $(nproc)); do while :; do :; done & done; wait"

@@ -13,9 +13,9 @@ import psutil
 
 from aenvd._util.files import MIB
 from bench.harness.client import Box, Client, milliseconds
-from bench.harness.environment import BEFORE_HISTORY, FIRST_RELEASE, NO_SPARE_SANDBOXES, Bench
+from bench.harness.environment import BEFORE_HISTORY, FIRST_RELEASE, Bench
 from bench.harness.rows import Row, figure
-from tests.support.daemon import TIMEOUT, eventually
+from tests.support.daemon import NO_SPARE_SANDBOXES, TIMEOUT, eventually
 
 _SMALL_GUESTS = {"machine.vcpu_count": 1, "machine.mem_size_mib": 256}
 _LINE_BY_LINE = "n=0; while [ $n -lt {0} ]; do echo line $n; n=$((n + 1)); done"

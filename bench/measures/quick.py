@@ -7,10 +7,11 @@ from statistics import median
 from attrs import frozen
 
 from bench.harness.client import Client, milliseconds
-from bench.harness.environment import NO_SPARE_SANDBOXES, Bench
+from bench.harness.environment import Bench
 from bench.harness.host_memory import cold_usage, usage_at_rest
 from bench.harness.rows import Samples, figure, markdown, p99
 from bench.measures.captures import CHANGE_MEMORY
+from tests.support.daemon import NO_SPARE_SANDBOXES
 
 _MAX_ROUNDS, _MIN_ROUNDS = 50, 3
 

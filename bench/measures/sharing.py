@@ -5,9 +5,10 @@ from collections import deque
 from collections.abc import Callable, Iterator
 
 from bench.harness.client import Box, Client, milliseconds
-from bench.harness.environment import NO_SPARE_SANDBOXES, Bench
+from bench.harness.environment import Bench
 from bench.harness.host_memory import Usage, cold_usage, usage_at_rest
 from bench.harness.rows import Row
+from tests.support.daemon import NO_SPARE_SANDBOXES
 
 TURN = ("/bin/bash", "-l", "-c", "date >> turns; ls /usr/bin | wc -l")
 

@@ -6,10 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
 
 from bench.harness.client import Box, Client, milliseconds
-from bench.harness.environment import NO_SPARE_SANDBOXES, Bench, paused_snapshot
+from bench.harness.environment import Bench, paused_snapshot
 from bench.harness.floor import Floor, WaitingVmm
 from bench.harness.phases import Profile
 from bench.harness.rows import Row
+from tests.support.daemon import NO_SPARE_SANDBOXES
 
 
 def _time_floor(floor: Floor) -> float:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 
 from bench.harness.client import Client, milliseconds
-from bench.harness.environment import NO_SPARE_SANDBOXES, Bench
+from bench.harness.environment import Bench
 from bench.harness.rows import Row
+from tests.support.daemon import NO_SPARE_SANDBOXES
 
 _LISTS_FOR_EACH_CREATE = 10
 

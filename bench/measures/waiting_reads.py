@@ -15,9 +15,9 @@ from aenvd._util.files import MIB, opened
 from aenvd._util.mkfs import make_filesystem
 from aenvd.snap.format.layer import layer_from_sparse_file
 from bench.harness.client import Box, Client, milliseconds
-from bench.harness.environment import NO_SPARE_SANDBOXES, Bench
+from bench.harness.environment import Bench
 from bench.harness.rows import Row
-from tests.support.daemon import TIMEOUT
+from tests.support.daemon import NO_SPARE_SANDBOXES, TIMEOUT
 from tests.support.images import digest, put_image
 from tests.support.overlaybd import marks
 from tests.support.servers.relay import Relay, serving

@@ -6,7 +6,7 @@ import pytest
 from e2b import Sandbox
 
 from tests.support.cluster import HUB, Cluster, await_ready
-from tests.support.daemon import TIMEOUT
+from tests.support.daemon import NO_SPARE_SANDBOXES, TIMEOUT
 from tests.support.servers.relay import Relay, serving
 from tests.support.servers.services import running_registry
 
@@ -58,7 +58,7 @@ def running_cluster(s3, tmp_path_factory):
         cluster.gateway = cluster.new_gateway()
         cluster.gateway.launch()
         cluster.meddler = undo.enter_context(serving(Meddler(0, HUB)))
-        room = {"orchestrator.max_running_sandboxes": ROOM, "pool.sandboxes.high_watermark": 0}
+        room = {"orchestrator.max_running_sandboxes": ROOM, **NO_SPARE_SANDBOXES}
         cluster.first = cluster.new_node(room).start()
         cluster.second = cluster.new_node(
             {**room, "cluster.advertise_url": f"http://{HUB}:{cluster.meddler.port}"}

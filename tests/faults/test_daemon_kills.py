@@ -13,7 +13,7 @@ from e2b import Sandbox
 
 from tests.faults.test_kills import KILLS, SEED
 from tests.support import leaks
-from tests.support.daemon import KEY, SMALL_GUESTS, TIMEOUT, eventually
+from tests.support.daemon import KEY, NO_SPARE_SANDBOXES, SMALL_GUESTS, TIMEOUT, eventually
 from tests.support.faults import marks
 from tests.support.faults.load import Writer, under_load
 from tests.support.faults.transitions import states
@@ -87,7 +87,7 @@ def test_a_killed_serve_leaves_sandboxes_for_the_next_and_a_stop_then_leaves_not
 @pytest.mark.slow
 def test_a_lost_runner_costs_only_the_memory_of_its_own_sandboxes(new_daemon, number):
     settings = {"orchestrator.runners": 2, "orchestrator.runner_stall_limit_secs": TIMEOUT // 10}
-    daemon = new_daemon({**SMALL_GUESTS, **settings, "pool.sandboxes.high_watermark": 0})
+    daemon = new_daemon({**SMALL_GUESTS, **settings, **NO_SPARE_SANDBOXES})
     written = {(id := marks.create(daemon)): marks.set_mark(daemon, id) for _ in range(2)}
     os.kill(daemon.runner_pids()[0], number)
 

@@ -11,7 +11,7 @@ import pytest
 from e2b import Sandbox
 
 from aenvd.client.errors import PlatformError, error_for
-from tests.support.daemon import SMALL_GUESTS, TIMEOUT, eventually
+from tests.support.daemon import NO_POOLS, SMALL_GUESTS, TIMEOUT, eventually
 from tests.support.faults import marks
 from tests.support.faults.power import own_mounts
 from tests.support.guest.actions import read_from_disk, sh
@@ -36,9 +36,7 @@ def test_a_capture_that_fails_at_any_write_loses_nothing(new_daemon, tmp_path):
         "FULL_DISK_COUNTER": str(path),
         "FULL_DISK_FOLDER": str(tmp_path.parent),
     }
-    daemon = new_daemon(
-        {**SMALL_GUESTS, "pool.high_watermark": 0, "pool.sandboxes.high_watermark": 0}, preload
-    )
+    daemon = new_daemon({**SMALL_GUESTS, **NO_POOLS}, preload)
 
     for action, least in (("pause", 6), ("snapshots", 20)):
         for writes in itertools.count(1, STRIDE):

@@ -11,7 +11,7 @@ import httpx
 import pytest
 
 from tests.e2e.conftest import own_daemon
-from tests.support.daemon import SMALL_GUESTS, eventually
+from tests.support.daemon import NO_POOLS, SMALL_GUESTS, eventually
 from tests.support.faults import marks
 from tests.support.faults.interruptions import Interrupter
 from tests.support.faults.transitions import (
@@ -23,8 +23,6 @@ from tests.support.faults.transitions import (
     stored_records,
     try_points,
 )
-
-_NO_POOLS = {"pool.high_watermark": 0, "pool.sandboxes.high_watermark": 0}
 
 
 def _assert_logged(daemon, message):
@@ -173,7 +171,7 @@ def _instrumented(shared_daemon, tmp_path_factory, settings):
 
 @pytest.fixture(scope="module")
 def interrupter(shared_daemon, tmp_path_factory):
-    with _instrumented(shared_daemon, tmp_path_factory, _NO_POOLS) as running:
+    with _instrumented(shared_daemon, tmp_path_factory, NO_POOLS) as running:
         yield running
 
 

@@ -15,7 +15,7 @@ import httpx
 import pytest
 
 from tests.support import leaks
-from tests.support.daemon import AENVD, SMALL_GUESTS, Daemon, eventually
+from tests.support.daemon import AENVD, NO_POOLS, SMALL_GUESTS, Daemon, eventually
 from tests.support.faults import marks
 from tests.support.faults.marks import Mark
 from tests.support.faults.power import power_supply
@@ -167,8 +167,7 @@ def powered(shared_daemon, tmp_path):
     with power_supply(tmp_path) as supply:
         # With no spares, every VMM is a sandbox's or a build's.
         settings = {
-            "pool.high_watermark": 0,
-            "pool.sandboxes.high_watermark": 0,
+            **NO_POOLS,
             "block.worker_stall_limit_secs": 4,
         }
         daemon = Daemon(supply.home, {**SMALL_GUESTS, **settings})

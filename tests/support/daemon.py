@@ -21,6 +21,8 @@ DISKS = os.environ.get("AENVD_TEST_DISKS", "fuse")
 KEY = "e2b_" + "0123456789" * 4
 TIMEOUT = int(os.environ.get("AENVD_TEST_TIMEOUT", "60"))  # seconds
 SMALL_GUESTS = {"machine.vcpu_count": 1, "machine.mem_size_mib": 256}
+NO_SPARE_SANDBOXES = {"pool.sandboxes.high_watermark": 0}
+NO_POOLS = {**NO_SPARE_SANDBOXES, "pool.low_watermark": 0, "pool.high_watermark": 0}
 _FOR_THE_LAB = {
     **SMALL_GUESTS,
     "machine.kernel_args": LEAN_KERNEL,

@@ -12,13 +12,13 @@ import pytest
 from e2b import RateLimitException, Sandbox
 
 from aenvd.host.start_queue import MAX_CONCURRENT_STARTS
-from tests.support.daemon import KEY, SMALL_GUESTS, TIMEOUT, eventually
+from tests.support.daemon import KEY, NO_SPARE_SANDBOXES, SMALL_GUESTS, TIMEOUT, eventually
 from tests.support.faults import marks
 from tests.support.faults.transitions import states
 from tests.support.servers.relay import serving
 from tests.support.servers.scripted import ScriptedServer
 
-_NO_SPARES = {**SMALL_GUESTS, "pool.sandboxes.high_watermark": 0}
+_NO_SPARES = {**SMALL_GUESTS, **NO_SPARE_SANDBOXES}
 
 
 class _StartHook:

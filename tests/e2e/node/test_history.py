@@ -10,7 +10,7 @@ from e2b.api.client.models import SandboxRecord
 
 from aenvd.client import Client
 from tests.e2e.conftest import own_daemon
-from tests.support.daemon import KEY, SMALL_GUESTS, eventually
+from tests.support.daemon import KEY, NO_SPARE_SANDBOXES, SMALL_GUESTS, eventually
 from tests.support.faults.power import own_mounts
 from tests.support.guest.actions import sh
 from tests.support.servers.internet import OTHER, PRIVATE, PUBLIC, empty_internet, resolver
@@ -39,7 +39,7 @@ def site(tmp_path_factory):
 @pytest.fixture(scope="module")
 def node(shared_daemon, tmp_path_factory, receiver, site):
     with resolver() as address:
-        settings = {**SMALL_GUESTS, "network.dns_servers": [address], "pool.sandboxes.high_watermark": 0}
+        settings = {**SMALL_GUESTS, "network.dns_servers": [address], **NO_SPARE_SANDBOXES}
         trust = {"SSL_CERT_FILE": str(site.authority_path)}
         with own_daemon(shared_daemon, tmp_path_factory, settings, trust) as daemon:
             yield daemon

@@ -9,7 +9,7 @@ import pytest
 from e2b import Sandbox
 
 from aenvd.client import Branches, Client, PlatformError
-from tests.support.daemon import KEY, SMALL_GUESTS, TIMEOUT, eventually
+from tests.support.daemon import KEY, NO_SPARE_SANDBOXES, SMALL_GUESTS, TIMEOUT, eventually
 from tests.support.guest.actions import assert_counting, count, sh, start_counter
 from tests.support.guest.runs import grade, outcome, run
 from tests.support.images import SMALL, build, busybox, digest, entry, publish, tar
@@ -166,7 +166,7 @@ def test_a_grade_whose_report_waits_for_the_store_is_the_platforms_fault(remote)
 def test_a_start_that_times_out_waiting_for_the_store_is_the_platforms_fault(bucket, registry, new_daemon):
     relay, repository = bucket
     relay.released.set()
-    daemon = new_daemon({**oss_settings(repository), **SMALL_GUESTS, "pool.sandboxes.high_watermark": 0})
+    daemon = new_daemon({**oss_settings(repository), **SMALL_GUESTS, **NO_SPARE_SANDBOXES})
     # An image's first boot reads /etc/passwd.
     accounts = b"root:x:0:0::/root:/bin/sh\n" + _SLOW[160 << 12 : 257 << 12] + _SLOW[-96 << 12 :]
     image = publish(registry, "accounts", busybox(), tar(entry("etc/passwd", accounts)))

@@ -14,7 +14,7 @@ from aenvd._util.files import opened
 from aenvd.client import Branches
 from aenvd.vm.net.addresses import PUBLIC_NIC
 from aenvd.vm.net.namespaces import inside
-from tests.support.daemon import VMM, eventually
+from tests.support.daemon import NO_POOLS, VMM, eventually
 from tests.support.guest.actions import assert_counting, count, sh, start_counter
 from tests.support.prepare import FIRECRACKER, firecracker_version
 
@@ -75,8 +75,7 @@ def test_memory_resumes_under_the_firecracker_that_saved_it(new_daemon, tmp_path
         pytest.skip("Firecracker 1.12 cannot imitate 1.13, whose request for a load differs")
     installed = shutil.copytree(FIRECRACKER, tmp_path / "installed")
     # With no spare, which would have been launched before the upgrade.
-    no_pools = {"pool.low_watermark": 0, "pool.high_watermark": 0, "pool.sandboxes.high_watermark": 0}
-    daemon = new_daemon({"firecracker.binary_path": str(installed / "firecracker"), **no_pools})
+    daemon = new_daemon({"firecracker.binary_path": str(installed / "firecracker"), **NO_POOLS})
     series = daemon.api.get("/nodes").json()[0]["vmm"]
 
     # Imitate an upgrade in place: patch the same program so that it reports the next minor version.

@@ -7,7 +7,7 @@ from contextlib import ExitStack, suppress
 import pytest
 from e2b import Sandbox
 
-from tests.support.daemon import SMALL_GUESTS, eventually
+from tests.support.daemon import NO_SPARE_SANDBOXES, SMALL_GUESTS, eventually
 from tests.support.guest.actions import sh
 from tests.support.servers.internet import PUBLIC, empty_internet
 
@@ -62,7 +62,7 @@ def test_a_guests_bandwidth_and_connections_are_limited(new_daemon, port):
 @pytest.mark.long
 def test_disk_limits_bind_a_guest_that_was_saved_without_them_and_hold_up_no_capture(new_daemon):
     unlimited = {"limits.disk_mib_per_sec": 0, "limits.disk_ops_per_sec": 0, "limits.burst_secs": 1}
-    daemon = new_daemon({**SMALL_GUESTS, **unlimited, "pool.sandboxes.high_watermark": 0})
+    daemon = new_daemon({**SMALL_GUESTS, **unlimited, **NO_SPARE_SANDBOXES})
     box, reads = Sandbox.create(timeout=36000), (f"{_READ} bs=256k count=32", f"{_READ} bs=512 count=1200")
     print("with no limits:", [_seconds(box, read) for read in reads])
     # Most of this stays in the guest's page cache. At the limit, writing it would outlast a request.

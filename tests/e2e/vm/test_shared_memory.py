@@ -16,11 +16,9 @@ from aenvd.snap.repo.backends.objects import DirectoryStore
 from aenvd.snap.repo.blobs import blob_key, hash_file
 from aenvd.snap.repo.catalog import DEFAULT_TAG, Catalog, Derived
 from aenvd.snap.repo.layout import DERIVED
-from tests.support.daemon import eventually
+from tests.support.daemon import NO_SPARE_SANDBOXES, eventually
 from tests.support.guest.actions import sh, write_random
 from tests.support.page_cache import cached_bytes
-
-_NO_SPARES = {"pool.sandboxes.high_watermark": 0}
 
 
 def _template_image(daemon):
@@ -58,7 +56,7 @@ def _memory_image(daemon):
 
 
 def test_resumes_forks_and_rollbacks_share_their_templates_pages(new_daemon):
-    daemon = new_daemon(_NO_SPARES)
+    daemon = new_daemon(NO_SPARE_SANDBOXES)
     fresh, resumed, rolled_back = (Sandbox.create(timeout=3600) for _ in range(3))
     written = {}
     for turn in range(3):
@@ -103,7 +101,7 @@ def test_pauses_do_not_pile_up_in_the_page_cache(daemon, box):
 
 
 def test_a_cold_templates_working_set_is_read_ahead(new_daemon):
-    daemon = new_daemon(_NO_SPARES)
+    daemon = new_daemon(NO_SPARE_SANDBOXES)
     derived, path = _memory_image(daemon)
     memory, size = derived.snapshot.memory, derived.snapshot.memory_mib << 20
     assert 4 << 20 < sum(length for _, length in memory.working_set) < size // 2
@@ -133,7 +131,7 @@ def test_a_cold_templates_working_set_is_read_ahead(new_daemon):
 
 @pytest.mark.slow
 def test_a_template_whose_memory_does_not_load_boots_again(new_daemon, tmp_path):
-    daemon = new_daemon(_NO_SPARES)
+    daemon = new_daemon(NO_SPARE_SANDBOXES)
     derived, path = _memory_image(daemon)
     daemon.stop()
     (garbage := tmp_path / "state").write_bytes(b"no VMM wrote this" * 1000)
