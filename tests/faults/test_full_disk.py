@@ -16,6 +16,7 @@ from tests.support.faults import marks
 from tests.support.faults.power import own_mounts
 from tests.support.guest.actions import read_from_disk, sh
 from tests.support.guest.runs import fetch, run
+from tests.support.skips import skip_if_disk_waits_block_the_vmm
 
 # The disk is made to fill up at every STRIDE-th write of a capture. Set it to 1 to try every write.
 STRIDE = int(os.environ.get("AENVD_TEST_STRIDE", "3"))
@@ -73,26 +74,37 @@ def small_disk(tmp_path):
     subprocess.run(["umount", tmp_path], check=True)
 
 
-@pytest.mark.slow
-def test_a_guests_writes_wait_for_room_and_a_heavy_writer_is_paused_in_time(small_disk, new_daemon):
+@pytest.fixture
+def cramped(small_disk, new_daemon):
+    """A daemon that keeps its sandboxes on `small_disk`. It may log errors."""
     daemon = new_daemon({**SMALL_GUESTS, "orchestrator.persisted_sandbox_store_path": str(small_disk)})
-    box, bystander = Sandbox.create(timeout=3600), Sandbox.create(timeout=3600)
+    yield daemon
+    daemon.take_errors()
+
+
+@pytest.mark.slow
+def test_a_guests_writes_wait_for_room(small_disk, cramped):
+    skip_if_disk_waits_block_the_vmm(cramped)
+    box = Sandbox.create(timeout=3600)
     checksum = sh(box, "head -c 2M /dev/urandom | tee /dev/shm/data | cksum")
-    timed = run(daemon, box, "sleep 3600", timeout=20, wait=0)
+    timed = run(cramped, box, "sleep 3600", timeout=20, wait=0)
     subprocess.run(["dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=1M"], capture_output=True)
     copying = box.commands.run("dd if=/dev/shm/data of=data oflag=direct bs=1M", background=True, timeout=0)
     route = f"/sandboxes/{box.sandbox_id}/snapshots"
     eventually(lambda: "D" in sh(box, "ps -o state= -C dd || true"))
-    eventually(lambda: "waiting to write" in daemon.api.post(route).json()["message"])
+    eventually(lambda: "waiting to write" in cramped.api.post(route).json()["message"])
     eventually(lambda: sh(box, "pgrep -c -f '[s]leep 3600' || true") == "0", 2 * TIMEOUT)
     (small_disk / "filler").unlink()
-    assert fetch(daemon, timed)["cause"] == "storage_stalled"
+    assert fetch(cramped, timed)["cause"] == "storage_stalled"
     assert copying.wait().exit_code == 0
     assert read_from_disk(box, "cksum < data") == checksum
     assert "I/O error" not in sh(box, "dmesg", user="root")
 
+
+@pytest.mark.slow
+def test_a_heavy_writer_is_paused_before_the_disk_is_full(cramped):
+    box, bystander = Sandbox.create(timeout=3600), Sandbox.create(timeout=3600)
     box.commands.run("dd if=/dev/zero of=endless oflag=direct bs=4M", background=True, timeout=0)
-    eventually(lambda: daemon.stops(box) == ["disk_pressure"], 120)
+    eventually(lambda: cramped.stops(box) == ["disk_pressure"], 120)
     assert sh(bystander, "echo fine > file; sync; cat file") == "fine"
     bystander.pause()
-    daemon.take_errors()

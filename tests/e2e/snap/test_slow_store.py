@@ -15,6 +15,7 @@ from tests.support.guest.runs import grade, outcome, run
 from tests.support.images import SMALL, build, busybox, digest, entry, publish, tar
 from tests.support.servers.relay import Relay, serving
 from tests.support.servers.services import oss_settings
+from tests.support.skips import skip_if_disk_waits_block_the_vmm
 
 _chance = random.Random(1)
 _HELD = b"replies with this are held"
@@ -63,11 +64,6 @@ def _assert_read_whole(box):
     assert f"sha256:{box.files.read('/dev/shm/sum').split()[0]}" == digest(_SLOW)
 
 
-def _skip_if_reads_block_the_vmm(daemon):
-    if "will stall its guest's network" in daemon.log_path.read_text():
-        pytest.skip("before 1.15, Firecracker can use only its Sync engine, which serves one read at a time")
-
-
 def _hold_back(daemon, relay):
     for chunk in (daemon.home / "snapshot-local-cache/chunks").glob("?/*"):
         if _HELD in chunk.read_bytes():
@@ -96,7 +92,7 @@ def remote(bucket, registry, new_daemon):
 
 def test_a_waiting_read_holds_up_no_request_port_or_pause(remote):
     daemon, box, relay = remote
-    _skip_if_reads_block_the_vmm(daemon)
+    skip_if_disk_waits_block_the_vmm(daemon)
     box.commands.run("httpd -f -p 8000 -h /www", background=True, timeout=0)
     start_counter(box)
     _start_slow_read(relay, box, "bs=64k")
@@ -126,7 +122,7 @@ def test_a_waiting_read_holds_up_no_request_port_or_pause(remote):
 
 def test_a_pause_that_fails_after_deferring_leaves_the_guest_whole(remote):
     daemon, box, relay = remote
-    _skip_if_reads_block_the_vmm(daemon)
+    skip_if_disk_waits_block_the_vmm(daemon)
     # These reads cover only parts of pages.
     _start_slow_read(relay, box, "bs=1536 iflag=direct")
     aside = daemon.layers.rename(daemon.layers.with_name("aside"))
