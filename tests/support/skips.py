@@ -1,6 +1,12 @@
-"""Skips for what an old Firecracker cannot do."""
+"""Skips for tests that need Firecracker, or more than an old one can do."""
 
 import pytest
+
+from tests.support.daemon import VMM
+
+needs_firecracker = pytest.mark.skipif(
+    VMM != "firecracker", reason="this needs KVM, which `scripts/test --lab` has"
+)
 
 
 def skip_if_disk_waits_block_the_vmm(daemon):

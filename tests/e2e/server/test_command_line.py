@@ -15,6 +15,7 @@ from e2b import Sandbox
 from tests.support.daemon import AENVD, TIMEOUT, VMM, free_port
 from tests.support.guest.actions import sh
 from tests.support.prepare import DEPS, FIRECRACKER, firecracker_version
+from tests.support.skips import needs_firecracker
 
 PROJECT = Path(__file__).parents[3]
 
@@ -109,7 +110,7 @@ def test_doctor_advises_on_the_host_only_where_kvm_may_be_used(environment, vmm,
         assert (f"  {subject}  " in report) == advised
 
 
-@pytest.mark.skipif(VMM != "firecracker", reason="this needs KVM, which `scripts/test --lab` has")
+@needs_firecracker
 def test_doctor_runs_firecracker_and_gives_its_version(environment, tmp_path):
     installed = shutil.copytree(FIRECRACKER, tmp_path / "installed")
     (tmp_path / "config").mkdir()

@@ -14,11 +14,12 @@ from aenvd._util.files import opened
 from aenvd.client import Branches
 from aenvd.vm.net.addresses import PUBLIC_NIC
 from aenvd.vm.net.namespaces import inside
-from tests.support.daemon import NO_POOLS, VMM, eventually
+from tests.support.daemon import NO_POOLS, eventually
 from tests.support.guest.actions import assert_counting, count, sh, start_counter
 from tests.support.prepare import FIRECRACKER, firecracker_version
+from tests.support.skips import needs_firecracker
 
-pytestmark = pytest.mark.skipif(VMM != "firecracker", reason="this needs KVM, which `scripts/test --lab` has")
+pytestmark = needs_firecracker
 
 _DATAGRAMS = [random.Random(number).randbytes(1400) for number in range(40)]
 _RECEIVER = f"""
