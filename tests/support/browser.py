@@ -22,6 +22,8 @@ in_both_browsers = pytest.mark.parametrize(
 )
 
 _MILLISECONDS = 3000 * TIMEOUT
+# On the lab's emulated CPU, Skia's AVX2 code crashes Chromium's GPU process.
+_CHROMIUM_FLAGS = ["--disable-gpu", "--disable-skia-runtime-opts"]
 # Playwright turns off updates, reports and Safe Browsing. These turn off the rest of Firefox's own traffic.
 _QUIET_FIREFOX = {
     "browser.region.network.url": "",
@@ -37,7 +39,7 @@ _QUIET_FIREFOX = {
 
 def _launch(playwright, name):
     if name == "chromium":
-        return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+        return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_CHROMIUM_FLAGS)
     # This channel drives an unpatched Firefox, over WebDriver BiDi.
     return playwright.firefox.launch(
         channel="moz-firefox",
