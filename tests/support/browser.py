@@ -22,7 +22,7 @@ in_both_browsers = pytest.mark.parametrize(
 )
 
 _MILLISECONDS = 3000 * TIMEOUT
-# On the lab's emulated CPU, Skia's AVX2 code crashes Chromium's GPU process.
+# In the lab, Chromium's GPU process crashes unless Skia's CPU-specific optimizations are off.
 _CHROMIUM_FLAGS = ["--disable-gpu", "--disable-skia-runtime-opts"]
 # Playwright turns off updates, reports and Safe Browsing. These turn off the rest of Firefox's own traffic.
 _QUIET_FIREFOX = {
