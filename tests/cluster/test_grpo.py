@@ -47,11 +47,15 @@ def test_a_policy_that_wrecks_its_sandbox_costs_only_its_own_reward(cluster, grp
         "mends it": grpo.POLICIES["mends it"],
         "deletes it": ["cd; rm -rf colors", "ls"],
         "powers off": ["echo o | sudo tee /proc/sysrq-trigger; sleep 60", "ls"],
+        "mends it and panics": [
+            "sed -i 's/0.95/0.59/' src/colors.py",
+            "echo c | sudo tee /proc/sysrq-trigger",
+        ],
     }
     monkeypatch.setattr(grpo, "POLICIES", policies)
     grpo.main()
     assert re.findall(r"^== (.*): .* reward (\d)", capsys.readouterr().out, re.MULTILINE) == list(
-        zip(policies, "100", strict=True)
+        zip(policies, "1001", strict=True)
     )
     assert not any(node.sandbox_ids() for node in cluster.nodes)
 

@@ -30,6 +30,7 @@ class DiffRequest:
     # The one path is a git repository's root. Leave out what git ignores, and make paths relative to it.
     in_repository: bool = False
     exclude: tuple[str, ...] = ()  # see `selection.Exclusions`
+    restores_lost_writes: bool = False  # report nothing, and change the later disk; see lost_writes.py
 
 
 def _as_file_name(text: str) -> str:

@@ -203,8 +203,11 @@ class DiffService:
             origin, identity = evolve(image, disks=disks), InstanceIdentity(PLACEHOLDER_ID, offline=True)
             return await cleanup.enter_async_context(running_instance(host, vmm, origin, lease, identity))
 
-        async with AsyncExitStack() as cleanup:
-            yield await start_from_memory_image(find, start)
+        try:
+            async with AsyncExitStack() as cleanup:
+                yield await start_from_memory_image(find, start)
+        except GuestOsError as error:
+            raise GuestError(f"{_CORRUPT}: {error}") from None
 
     async def _changed_ranges(self, instance: Instance) -> bytes | None:
         """The ranges in which the two disks may differ, or None if there are too many to be of use.
@@ -241,6 +244,32 @@ class DiffService:
             return DiffResult(comparison)
         return DiffResult(comparison, await _download(instance, "content", MAX_DIFF_BYTES + MIB))
 
+    async def _with_lost_writes(
+        self, sandbox: Sandbox, crashed: Layers, request: DiffRequest, lease: BlobLease
+    ) -> Layers:
+        """A crashed guest's root disk, in which no file under the paths is older than at its last point.
+
+        A point's recent writes are only in its memory. Without them, the disk would seem to show that the
+        sandbox had deleted or emptied files that it never touched.
+        """
+        lineage = self._node.lineage
+        points = (point for point in lineage.ancestry(sandbox.id) if point.content and point.content.memory)
+        if not (point := next(points, None)):
+            return crashed
+        with lineage.retaining(point):
+            saved = await self._disk_at(point, request, lease)
+            lease.add(saved.blobs())
+        async with self._comparer_vm(saved.disks[0].layers, crashed, lease) as instance:
+            await self._compare(instance, DiffRequest(paths=request.paths, restores_lost_writes=True))
+            return (await instance.capture_disks(lease)).disks[2].layers
+
+    async def _present_root_disk(self, sandbox: Sandbox, request: DiffRequest, lease: BlobLease) -> Layers:
+        present = await despite_cancellation(current_snapshot(sandbox, lease))
+        if request.memory and sandbox.record.memory_lost and not present.memory:
+            return await self._with_lost_writes(sandbox, present.disks[0].layers, request, lease)
+        with _blaming_guest("the guest did not write out its files"):
+            return (await self._synced(present, request, lease)).disks[0].layers
+
     async def _root_disks(
         self, sandbox: Sandbox, points: dict[str, Point | None], request: DiffRequest, lease: BlobLease
     ) -> tuple[Layers, Layers]:
@@ -249,12 +278,9 @@ class DiffService:
 
         async def find(name: str, point: Point | None) -> None:
             if point:
-                disks = await self._disk_at(point, request, lease)
+                found[name] = (await self._disk_at(point, request, lease)).disks[0].layers
             else:
-                present = await despite_cancellation(current_snapshot(sandbox, lease))
-                with _blaming_guest("the guest did not write out its files"):
-                    disks = await self._synced(present, request, lease)
-            found[name] = disks.disks[0].layers
+                found[name] = await self._present_root_disk(sandbox, request, lease)
 
         async with task_group() as tasks:
             for name, point in points.items():
@@ -264,12 +290,9 @@ class DiffService:
     async def _compare_in_vm(
         self, before: Layers, after: Layers, request: DiffRequest, lease: BlobLease
     ) -> DiffResult:
-        try:
-            async with self._comparer_vm(before, after, lease) as instance:
-                with metrics.phase("compare"):
-                    return await self._compare(instance, request)
-        except GuestOsError as error:
-            raise GuestError(f"{_CORRUPT}: {error}") from None
+        async with self._comparer_vm(before, after, lease) as instance:
+            with metrics.phase("compare"):
+                return await self._compare(instance, request)
 
     async def keep_point(
         self, sandbox: Sandbox, name: str, request: DiffRequest, held: AsyncExitStack

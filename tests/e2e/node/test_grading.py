@@ -161,6 +161,46 @@ def test_a_paused_or_dead_sandbox_from_a_checkpoint_with_an_archive(daemon):
     assert (graded["stdout"].split()[0], graded["memoryLost"]) == ("3", "guest_panic")
 
 
+_OLD_FILES = """
+sysctl -q vm.dirty_writeback_centisecs=0; mount -o remount,commit=3600 /
+mkdir /repo; cd /repo; echo old | tee deleted overwritten replaced; mkdir closed; sync
+"""
+_UNSYNCED_TASK = """
+cd /repo; rm deleted; echo new 1<> overwritten; sed -i s/old/new/ replaced; chmod 700 closed
+mkdir -p src/deep; echo task | tee src/{untouched,deep/untouched,turn,last,removed}; ln -s turn src/link
+"""
+# An fsync commits every file's name and inode, but only that one file's data.
+_SYNCED_LAST_TURN = "cd /repo/src; rm last removed; echo last | dd of=last conv=fsync"
+
+
+@pytest.mark.parametrize(
+    ("last_turn", "last_changes"),
+    [
+        (_SYNCED_LAST_TURN, {"/repo/src/last": "modified", "/repo/src/removed": "deleted"}),
+        pytest.param("true", {}, marks=pytest.mark.slow),
+    ],
+    ids=["data lost", "names lost"],
+)
+def test_a_crash_loses_no_write_from_before_the_last_checkpoint(daemon, box, last_turn, last_changes):
+    sh(box, _OLD_FILES + _UNSYNCED_TASK, user="root")
+    [child] = box.fork(timeout=3600)
+    sh(child, "cd /repo/src; echo turn | tee -a turn added", user="root")
+    path = f"/sandboxes/{child.sandbox_id}"
+    daemon.api.post(f"{path}/checkpoints").raise_for_status()
+    run(daemon, child, f"{last_turn}; echo c > /proc/sysrq-trigger", user="root")
+
+    graded = grade(daemon, child, "cd /repo/src; cat untouched turn added last", paths=["/repo"], user="root")
+    expected = {"/repo/src/turn": "modified", "/repo/src/added": "added", **last_changes}
+    assert {change["path"]: change["kind"] for change in graded["changes"]} == expected
+    assert graded["stdout"].split() == ["task", "task", "turn", "turn", "last" if last_changes else "task"]
+    assert graded["memoryLost"] == "guest_panic"
+    if not last_changes:
+        for top in ("/", "/repo/src"):
+            diff = daemon.api.get(f"{path}/diff", params={"path": top}, timeout=5 * TIMEOUT).json()
+            changes = {change["path"]: change["kind"] for change in diff["changes"]}
+            assert {name: kind for name, kind in changes.items() if name.startswith("/repo")} == expected
+
+
 @pytest.mark.slow
 def test_a_grade_that_goes_wrong_says_how(daemon, box):
     child = _forked_from_prepared(box)

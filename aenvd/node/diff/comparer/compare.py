@@ -16,9 +16,10 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 if TYPE_CHECKING:
-    from aenvd.node.diff.comparer import inodes, patch, selection, walk
+    from aenvd.node.diff.comparer import inodes, lost_writes, patch, selection, walk
 else:
     import inodes
+    import lost_writes
     import patch
     import selection
     import walk
@@ -106,6 +107,9 @@ def _write_content(
 def compare(request: dict[str, Any]) -> dict[str, object]:
     """`request` has the fields of a DiffRequest, and the result has those of a Comparison."""
     tops, limit, root = request["paths"], request["max_changes"], ""
+    if request["restores_lost_writes"]:
+        lost_writes.restore(tops, _suspects(tops))
+        return {}
     if request["in_repository"]:
         root, ignores = tops[0].rstrip("/"), selection.GitIgnores(tops[0])
         if not ignores.is_repository:
