@@ -8,6 +8,7 @@ from werkzeug.routing import BaseConverter
 
 from aenvd.api.control.app import call_quart
 from aenvd.console.auth.rights import current_rights
+from aenvd.console.client.api import ID_PATTERN
 from aenvd.console.context import Console
 from aenvd.console.pages import builds, catalog, groups, overview, resources, sandbox_list, sign_in, teams
 from aenvd.console.pages.files import browser
@@ -22,7 +23,7 @@ _SANDBOX_PAGES = (tabs, actions, timeline, network, lineage)
 class _Id(BaseConverter):
     """The URL converter `<id:...>`, which matches the ID of a sandbox, a template or a point."""
 
-    regex = "[a-z0-9]{20}"
+    regex = ID_PATTERN
 
 
 async def _store_error(error: Exception) -> Any:

@@ -7,6 +7,7 @@ const HISTORY_SECONDS = 900;
 const MIN_SPAN_SECONDS = 60;
 const GAP_SECONDS = 90;
 const HEIGHT = 170;
+let wasStale = false;
 
 const brief = (number) => Number(number.toPrecision(3)).toLocaleString("en");
 const COUNT = { show: (value) => value.toLocaleString("en"), steps: [1, 2, 5].flatMap((n) => [0, 1, 2, 3, 4, 5, 6].map((p) => n * 10 ** p)) };
@@ -31,16 +32,24 @@ function currentSamples() {
   const given = JSON.parse(dataset.samples);
   if (!("accumulates" in dataset)) return given;
   const [{ time }] = given;
+  given[0].followsOutage = wasStale;
+  wasStale = false;
   const earlier = JSON.parse(sessionStorage.getItem(HISTORY) ?? "[]");
   const history = [...earlier.filter((sample) => sample.time < time && sample.time > time - HISTORY_SECONDS), ...given];
   sessionStorage.setItem(HISTORY, JSON.stringify(history));
   return history;
 }
 
-/** Inserts an empty sample into each long gap between samples, so that the line breaks there. */
+/** Whether the time between two samples is unknown: it is long, the server was silent, or a node came, went or restarted. */
+function isGap(before, after) {
+  const hasRestarted = after.creates < before.creates || after.resumes < before.resumes;
+  return after.time - before.time > GAP_SECONDS || after.followsOutage || after.nodes !== before.nodes || hasRestarted;
+}
+
+/** Inserts an empty sample into each gap between samples, so that the line breaks there. */
 function withGaps(samples) {
   return samples.flatMap((sample, at) =>
-    at && sample.time - samples[at - 1].time > GAP_SECONDS ? [{ time: sample.time - 1 }, sample] : [sample],
+    at && isGap(samples[at - 1], sample) ? [{ time: (samples[at - 1].time + sample.time) / 2 }, sample] : [sample],
   );
 }
 
@@ -89,13 +98,16 @@ class Chart {
       grid: { stroke: () => getComputedStyle(figure).borderTopColor, width: 1 },
       ticks: { show: false },
     };
+    const isSparse = unit === "seconds";
     const showValues = ({ data, cursor }) => {
       entries.forEach((entry, at) => {
-        const value = cursor.idx == null ? data[at + 1]?.findLast((point) => point != null) : data[at + 1][cursor.idx];
-        entry.lastChild.textContent = value == null ? "–" : show(value);
+        const values = data[at + 1] ?? [];
+        const index = cursor.idx ?? values.findLastIndex((point) => point != null);
+        if (values[index] == null) entry.lastChild.textContent = "–";
+        // A sparse line's last value may be minutes old, so it is shown with its time.
+        else entry.lastChild.textContent = show(values[index]) + (isSparse ? ` at ${clock(data[0][index], true)}` : "");
       });
     };
-    const isSparse = unit === "seconds";
     const lines = series.map((_, at) => ({
       stroke: () => swatch(at),
       fill: at || isSparse ? undefined : () => swatch(at).replace("rgb(", "rgba(").replace(")", ", 0.1)"),
@@ -141,4 +153,5 @@ function draw() {
 if (charts.length) {
   draw();
   document.addEventListener("refreshed", draw);
+  document.addEventListener("stale", () => (wasStale = true));
 }

@@ -73,6 +73,7 @@ function schedule() {
 function warnStale(reason) {
   const textContent = `${reason} This page may be out of date, and keeps trying.`;
   Object.assign(document.getElementById("stale"), { textContent, hidden: false });
+  document.dispatchEvent(new Event("stale"));
 }
 
 export async function refresh({ isPoll = false } = {}) {

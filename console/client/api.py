@@ -13,6 +13,8 @@ from aenvd.proxy.exchange import BodySource, encode_json
 Json = Any
 Query = Mapping[str, object]
 
+ID_PATTERN = "[a-z0-9]{20}"  # of a sandbox, a template or a point
+
 _MAX_ERROR_BYTES = 64 << 10
 
 

@@ -30,7 +30,7 @@ class Group:
 
 
 async def _latest_ended() -> list[Json]:
-    """Return the data of the latest kills, each of which has the sandbox's metadata and its cause."""
+    """Return the events of the latest kills. The data of each has the sandbox's metadata and its cause."""
     events: list[Json] = []
     while len(events) < _MAX_ENDED:
         # With an offset in place of `end`, each page would read all the earlier pages again.
@@ -39,7 +39,7 @@ async def _latest_ended() -> list[Json]:
         events += (page := await api().get("/events/sandboxes", query))
         if len(page) < _EVENTS_PER_PAGE:
             break
-    return [event["eventData"] for event in events]
+    return events
 
 
 async def _count_existing(key: str) -> tuple[Json, list[str]]:
@@ -60,7 +60,7 @@ def _group_by(key: str, existing: list[Json], ended: list[Json]) -> dict[str, Gr
 
 @routes.get("/groups")
 async def show() -> Response:
-    key, ended = request.args.get("key", ""), await _latest_ended()
+    key, ended = request.args.get("key", ""), [kill["eventData"] for kill in await _latest_ended()]
     counts, missing = await _count_existing(key)
     uses = Counter(counts["keys"]) + Counter(name for each in ended for name in each["sandbox_metadata"])
     keys = [name for name, _ in uses.most_common(_MAX_KEYS)]
@@ -76,6 +76,18 @@ async def show() -> Response:
         missing_nodes=missing,
         ended_cut_at=len(ended) >= _MAX_ENDED and _MAX_ENDED,
         counted_at=now().isoformat(),
+    )
+
+
+@routes.get("/groups/ended")
+async def list_ended() -> Response:
+    key, value, ended = request.args.get("key", ""), request.args.get("value", ""), await _latest_ended()
+    return render(
+        "group_ended.html",
+        key=key,
+        value=value,
+        kills=[kill for kill in ended if kill["eventData"]["sandbox_metadata"].get(key) == value],
+        ended_cut_at=len(ended) >= _MAX_ENDED and _MAX_ENDED,
     )
 
 

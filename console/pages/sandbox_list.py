@@ -1,10 +1,14 @@
 """The list of sandboxes, and the form that creates one."""
 
+import re
+from contextlib import suppress
 from urllib.parse import quote, urlencode
 
 from quart import Blueprint, Response, request
 
 from aenvd.console.auth.rights import current_rights
+from aenvd.console.client.api import ID_PATTERN
+from aenvd.console.client.transport import CallError
 from aenvd.console.context import api, form_reply, is_administrator, listing, render
 from aenvd.console.forms import submitted
 from aenvd.console.render.totals import Totals
@@ -21,6 +25,15 @@ def metadata_filter() -> str:
     return urlencode({quote(key): quote(value)}) if key else ""
 
 
+async def _has_ended(search: str) -> bool:
+    """Whether `search` is the full ID of a sandbox that has ended, and whose history the visitor may see."""
+    if re.fullmatch(ID_PATTERN, search):
+        with suppress(CallError):  # an unknown ID or a silent node must not hide the list
+            record = await api().get(f"/unstable/sandboxes/{search}/record")
+            return bool(record["state"] == "gone")
+    return False
+
+
 @routes.get("/sandboxes")
 async def list_all() -> Response:
     filters = {name: request.args.get(name, "").strip() for name in ("search", "state", "template", "order")}
@@ -28,7 +41,9 @@ async def list_all() -> Response:
     found = await listing("/v2/sandboxes", filters)
     counts = Totals(await api().get("/nodes")).figures if is_administrator() else None
     is_filtered = any(filters[name] for name in ("search", "state", "template", "metadata"))
-    return render("sandboxes.html", listing=found, counts=counts, is_filtered=is_filtered)
+    search = filters["search"].lower()
+    ended_id = search if await _has_ended(search) else None
+    return render("sandboxes.html", listing=found, counts=counts, is_filtered=is_filtered, ended_id=ended_id)
 
 
 @routes.get("/sandboxes/new")

@@ -9,16 +9,27 @@ from aenvd.console.client.api import Json
 from aenvd.console.context import api, form_reply
 from aenvd.console.forms import submitted
 from aenvd.console.pages.sandbox.tabs import Values, render_tab
-from aenvd.vm.net.policy import check_destination
+from aenvd.vm.net.policy import EVERYWHERE, Policy, check_destination
 
 routes = Blueprint("network", __name__)
+
+
+def internet_access(policy: Policy) -> str:
+    """Say how much of the internet a policy leaves open. Denying every address turns it off too."""
+    if policy.allowed.networks == [EVERYWHERE] or not (policy.denied.networks or policy.denied.domains):
+        return "On"
+    if policy.denied.networks != [EVERYWHERE]:
+        return "On, except for what is denied"
+    return "Off, except for what is allowed" if policy.allow else "Off"
 
 
 @routes.get("/sandboxes/<id:id>/network")
 async def show(id: str) -> Response:
     async def load(sandbox: Json) -> Values:
         lists = {name: sandbox["network"].get(name, []) for name in ("allowOut", "denyOut", "dnsServers")}
+        policy = Policy(tuple(lists["allowOut"]), tuple(lists["denyOut"]), sandbox["allowInternetAccess"])
         return {
+            "internet_access": internet_access(policy),
             "policy": {**lists, "allow_internet_access": sandbox["allowInternetAccess"]},
             "grants": await api().get(f"/sandboxes/{id}/services"),
         }

@@ -13,11 +13,12 @@ _MAX_OF_EACH = 100
 _EVENTS = ",".join(f"sandbox.lifecycle.{name}" for name in ("created", "resumed", "checkpointed", "updated"))
 
 
-def _from_events(events: list[Json]) -> Iterator[Json]:
+def entries_from_events(events: list[Json]) -> Iterator[Json]:
     for event in events:
         at, data = event["timestamp"], event["eventData"]
         if "checkpoint_id" in data:
-            yield {"at": at, "kind": "checkpoint", "id": data["checkpoint_id"]}
+            name = data.get("checkpoint_name")
+            yield {"at": at, "kind": "checkpoint", "id": data["checkpoint_id"], "name": name}
         elif "snapshot_id" in data:
             yield {"at": at, "kind": "snapshot", "id": data["snapshot_id"]}
         elif "rolled_back_to" in data:
@@ -34,7 +35,7 @@ async def show(id: str) -> Response:
     sandbox = await api().get_if_any(f"/sandboxes/{id}")
     checkpoints = await api().get_if_any(f"/sandboxes/{id}/checkpoints") or []
     entries = [
-        *_from_events(events),
+        *entries_from_events(events),
         *({"at": run["startedAt"], **run} for run in runs),
         *({"kind": "stop", **stop} for stop in record["stops"][:_MAX_OF_EACH]),
     ]

@@ -122,6 +122,7 @@ def test_files_ports_processes_logs_and_policy(daemon, me, box):
     page.locator("[name=denyOut]").fill("example.org")
     me.press("Save the policy")
     me.sees("Saved the network policy")
+    me.sees(re.compile(r"internet\s*On, except for what is denied"), "#in-force")
     before = described()
     assert before["network"]["denyOut"] == ["example.org"]
     me.answer("Extend", "Extend", minutes="120")
@@ -205,6 +206,19 @@ def test_the_list_is_live_and_acts_on_many(daemon, me):
     page, rows = me.page, me.page.locator("#sandboxes tbody tr")
     first = Sandbox.create(timeout=3600, metadata={"task": MARKUP})
     me.sees("Running 1", ".legend >> nth=0")
+    me.sees(re.compile(r"Create [\d.]+ m?s at \d\d:\d\d:\d\d"), ".charts")
+    # Give the charts a sample from a minute ago. Halfway to the newest one, an outage or a restart is a gap.
+    add_earlier = """isOutage => {
+        const [now] = JSON.parse(document.getElementById("samples").dataset.samples);
+        const earlier = {...now, time: now.time - 60, creates: now.creates + (isOutage ? 0 : 9)};
+        sessionStorage.setItem("aenvd.history", JSON.stringify([earlier]));
+        if (isOutage) document.dispatchEvent(new Event("stale"));
+        document.dispatchEvent(new Event("refreshed"));
+    }"""
+    for is_outage in (True, False):
+        page.evaluate(add_earlier, is_outage)
+        page.locator(".u-over").first.hover()
+        me.sees("Running \N{EN DASH}", ".legend >> nth=0")
     me.sees("qemu" if "qemu" in daemon.settings["vmm"] else "firecracker", "#tiles")
     me.open_tab("Sandboxes")
     me.sees(MARKUP, "#sandboxes")
@@ -224,6 +238,7 @@ def test_the_list_is_live_and_acts_on_many(daemon, me):
     expect(rows).to_have_text([re.compile(first.sandbox_id)])
     page.keyboard.type("s")
     me.sees("No sandbox matches")
+    me.sees("All sandboxes, without the filter: 1 running, 1 paused", "#counts")
     me.open_tab("Show all")
 
     page.set_viewport_size({"width": 390, "height": 800})
@@ -235,6 +250,15 @@ def test_the_list_is_live_and_acts_on_many(daemon, me):
     me.answer("Kill", "Kill")
     me.sees("Killed 2 sandboxes")
     eventually(lambda: daemon.api.get("/v2/sandboxes").json() == [])
+
+    page.get_by_label("Search", exact=True).fill(second.sandbox_id)
+    me.open_tab("Open its timeline")
+    me.sees(re.compile(rf"{second.sandbox_id}\s*Ended"), "#summary")
+    page.goto("/console/groups?key=task")
+    page.locator("tr", has_text=MARKUP).get_by_role("link", name="ended").click()
+    expect(page.get_by_role("link", name=second.sandbox_id)).to_have_count(0)
+    me.open_tab(first.sandbox_id)
+    me.sees("Killed", "#timeline")
 
 
 def test_pull_tag_and_delete_a_template(daemon, me, registry):
