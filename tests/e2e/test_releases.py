@@ -133,12 +133,23 @@ def test_commands_behave_as_todays_beside_the_agent_that_it_froze(release, tmp_p
         eventually(lambda: _runs_commands(box))
 
 
+def _store_with_the_listening_agents_file_open(_):
+    """The old agent's children hold that file by chance, if they are forked while it is being uploaded."""
+    box, path = Sandbox.create(timeout=3600), "/dev/.aenv-ports"
+    holder = f"until [ -s {path} ]; do sleep 0.1; done; sleep 2"
+    sh(box, f"exec 3>> {path}; ({holder}) &> /dev/null &", user="root")
+    return box
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("release", RELEASES)
 @pytest.mark.long
 def test_services_reach_a_guest_whose_agent_has_none(release, tmp_path, monkeypatch):
     with (
-        _upgraded(release, lambda _: Sandbox.create(timeout=3600), tmp_path, monkeypatch) as (daemon, box),
+        _upgraded(release, _store_with_the_listening_agents_file_open, tmp_path, monkeypatch) as (
+            daemon,
+            box,
+        ),
         exposed(Model(), daemon),
     ):
         grant(daemon, box, model=8000).raise_for_status()

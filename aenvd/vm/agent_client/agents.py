@@ -32,6 +32,7 @@ Result = TypeVar("Result")
 _PROGRAM_PATHS = {SUCCESSOR_PORT: "/dev/.aenv-init", LISTENING_AGENT_PORT: "/dev/.aenv-ports"}
 _UPGRADE_SECONDS, _RETRY_SECONDS = 30, 10
 _HOLD_SECONDS = 5
+_BUSY_SECONDS = 0.02
 _QUOTED_OUTPUT_BYTES = 200  # how much of a failed successor's output the error quotes
 
 
@@ -86,6 +87,16 @@ class Agents:
             await file.write(program)
         await files.set_metadata(path, root, 0o700, 0)
         command = ProcessSpec([path, "succeed", LINK_NIC.guest, str(port)], {}, "/")
+        while True:  # each caller has a timeout
+            try:
+                return await self._run_to_its_end(command)
+            except GuestOsError as error:
+                # A child that the first agent forked during the upload holds the file open until its exec.
+                if error.errno != errno.ETXTBSY:
+                    raise
+            await trio.sleep(_BUSY_SECONDS)
+
+    async def _run_to_its_end(self, command: ProcessSpec) -> None:
         last_output = b""
         async with Processes(self.first).spawn(command) as process:
             while isinstance(output := await process.next(), Output):
