@@ -62,7 +62,7 @@ async def add_checkpoint(sandbox: Sandbox, point: Point) -> Point:
             context.lineage.update(evolve(point, deleted=True))
             raise
     sandbox.journal.note("Checkpoint taken", checkpoint=point.id)
-    sandbox.journal.note_lifecycle("checkpointed", checkpoint_id=point.id)
+    sandbox.journal.note_lifecycle("checkpointed", checkpoint_id=point.id, checkpoint_name=point.name)
     if not sandbox.instances.active:  # its layers are the pause's, so only its row needs a flush
         context.jobs.until_done(partial(in_thread, context.database.flush))
     context.on_change(sandbox.id)

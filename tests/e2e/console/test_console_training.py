@@ -34,6 +34,7 @@ def test_a_timeline_leads_to_output_and_diffs_and_outlasts_its_sandbox(daemon, m
     me.forgive(404)
     me.sees("Killed", "#timeline")
     me.sees("Exit code 3", "#timeline")
+    me.sees("answered", "#timeline")
     page.get_by_role("link", name="tee answer").press("Enter")
     me.sees(MARKUP, "#stdout")
     me.open_tab(f"Timeline of {box.sandbox_id}")
