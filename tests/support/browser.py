@@ -6,8 +6,11 @@ Any error in the browser's log, a CSP violation included, fails the test.
 import os
 import re
 import shutil
+import subprocess
 from contextlib import ExitStack, contextmanager
 from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import httpx
 import pytest
@@ -37,9 +40,15 @@ _QUIET_FIREFOX = {
 }
 
 
-def _launch(playwright, name):
+def _launch(playwright, name, folder):
     if name == "chromium":
-        return playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_CHROMIUM_FLAGS)
+        shim, source = f"{folder}/no_netlink.so", Path(__file__).with_name("no_netlink.c")
+        subprocess.run(["gcc", "-shared", "-fPIC", "-o", shim, source], check=True)
+        return playwright.chromium.launch(
+            executable_path=shutil.which("chromium"),
+            args=_CHROMIUM_FLAGS,
+            env={**os.environ, "LD_PRELOAD": shim},
+        )
     # This channel drives an unpatched Firefox, over WebDriver BiDi.
     return playwright.firefox.launch(
         channel="moz-firefox",
@@ -54,12 +63,12 @@ def _launch(playwright, name):
 @contextmanager
 def running_browsers():
     """Yields a function that returns "chromium" or "firefox". Each is launched when it is first asked for."""
-    with sync_playwright() as playwright, ExitStack() as cleanup:
+    with sync_playwright() as playwright, TemporaryDirectory() as folder, ExitStack() as cleanup:
         expect.set_options(timeout=_MILLISECONDS)
 
         @cache
         def browser_named(name):
-            cleanup.callback((browser := _launch(playwright, name)).close)
+            cleanup.callback((browser := _launch(playwright, name, folder)).close)
             return browser
 
         yield browser_named
@@ -169,7 +178,7 @@ def visiting(browser, url):
     # A daemon's own certificate is self-signed.
     with browser.new_context(base_url=url, ignore_https_errors=url.startswith("https:")) as context:
         yield (visitor := Visitor(context))
-        assert visitor.errors == []
+        assert visitor.errors == [], visitor.errors
 
 
 @contextmanager
