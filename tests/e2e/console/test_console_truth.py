@@ -104,7 +104,7 @@ def test_a_failed_pull_is_listed_after_a_restart_and_more_builds(new_daemon, bro
         me.sees("absent", "#build-log")
     first = daemon.api.get("/builds?limit=11")
     rest = daemon.api.get("/builds", params={"nextToken": first.headers["X-Next-Token"]})
-    assert [each["name"] for each in rest.json()] == ["unlucky"]
+    assert rest.json()[0]["name"] == "unlucky"  # any older builds are other tests', in the shared repository
 
 
 @long
