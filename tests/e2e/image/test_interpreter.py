@@ -12,7 +12,9 @@ from tests.support.daemon import AENVD
 
 @pytest.mark.timeout(900)
 @pytest.mark.long
-def test_code_runs_on_jupyter_and_keeps_its_variables(daemon):
+def test_code_runs_on_jupyter_and_keeps_its_variables(new_daemon):
+    # The default size of a guest. The lab's 256 MiB does not hold two kernels, pandas and Matplotlib.
+    daemon = new_daemon({"machine.mem_size_mib": 1024})
     built = subprocess.run(
         [*AENVD, "code-interpreter"], env=daemon.environment, capture_output=True, text=True
     )
@@ -36,9 +38,11 @@ def test_code_runs_on_jupyter_and_keeps_its_variables(daemon):
     ran = box.run_code("echo $kept$OF_SANDBOX$ONCE$PWD", language="bash", envs={"ONCE": "o"})
     assert ("".join(ran.logs.stdout), ran.error) == ("kso/usr\n", None)
 
-    [picture] = box.run_code(
+    ran = box.run_code(
         "import matplotlib.pyplot as plt; plt.bar(['a', 'b'], [1, 2]); plt.title('T'); plt.show()"
-    ).results
+    )
+    assert ran.error is None
+    [picture] = ran.results
     assert base64.b64decode(picture.png).startswith(b"\x89PNG")
     assert (picture.chart.type.value, picture.chart.title, [bar.value for bar in picture.chart.elements]) == (
         "bar",
