@@ -38,7 +38,7 @@ def _follow(heading, daemon, archive_folder):
     folders = {"/var/lib/aenv": str(daemon.home), "/root": str(archive_folder)}
     for line in block.replace("\\\n", "").splitlines():
         words = shlex.split(re.sub("|".join(folders), lambda found: folders[found[0]], line))
-        paths = [word for word in words if word.startswith("/")]
+        paths = [word for word in words if word.startswith("/") and word != os.devnull]
         assert all(path.startswith(tuple(folders.values())) for path in paths), f"{line} is for the real host"
         match words:
             case ["sudo", "systemctl", "stop", "aenvd"]:
@@ -49,7 +49,7 @@ def _follow(heading, daemon, archive_folder):
                 daemon.start()
             case ["sudo", "aenvd", *arguments]:
                 subprocess.run([*AENVD, *arguments], env=daemon.environment, check=True)
-            case ["sudo", "tar" | "mv" | "mkdir", *_]:
+            case ["sudo", "install" | "tar" | "mv" | "mkdir", *_]:
                 subprocess.run(words[1:], check=True)
             case _:
                 raise AssertionError(f"this test cannot run: {line}")
@@ -66,6 +66,7 @@ def _checksums(daemon):
 
 def _back_up_destroy_and_restore(daemon, folder):
     _follow("Making a backup", daemon, folder)
+    assert (folder / "aenv.tar").stat().st_mode & 0o777 == 0o600
     daemon.stop()
     checksums = _checksums(daemon)
     shutil.rmtree(daemon.home)
