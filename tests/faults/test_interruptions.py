@@ -159,6 +159,8 @@ class Timeout(Transition):
 
 
 TRANSITIONS = [Create, Pause, Resume, AutoResume, Snapshot, Checkpoint, Fork, Rollback, Kill, Timeout]
+# All the points of one transition take a lab hours. In parts, a run that was stopped can carry on.
+_PARTS = 4
 
 
 @contextmanager
@@ -194,16 +196,18 @@ def test_a_hang_up_just_as_an_auto_resume_is_recorded(interrupter):
 
 @pytest.mark.long
 @pytest.mark.timeout(7200)
+@pytest.mark.parametrize("part", range(_PARTS))
 @pytest.mark.parametrize("kind", TRANSITIONS)
-def test_every_interruption(interrupter, kind):
-    try_points(interrupter, kind)
+def test_every_interruption(interrupter, kind, part):
+    try_points(interrupter, kind, part=part, parts=_PARTS)
 
 
 @pytest.mark.long
 @pytest.mark.timeout(7200)
-def test_every_interruption_of_a_pooled_create(shared_daemon, tmp_path_factory):
+@pytest.mark.parametrize("part", range(_PARTS))
+def test_every_interruption_of_a_pooled_create(shared_daemon, tmp_path_factory, part):
     with _instrumented(shared_daemon, tmp_path_factory, {}) as pooled:
-        try_points(pooled, PooledCreate)
+        try_points(pooled, PooledCreate, part=part, parts=_PARTS)
 
 
 def _paused_after(daemon, commands):

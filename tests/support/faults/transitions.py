@@ -7,6 +7,7 @@ import os
 import random
 import re
 import sqlite3
+import zlib
 from contextlib import closing
 
 from aenvd._util import serialization
@@ -123,17 +124,19 @@ def check_outcome(transition, reply, workers):
     daemon.assert_nothing_leaked()
 
 
-def try_points(interrupter, kind, most=math.inf):
+def try_points(interrupter, kind, most=math.inf, *, part=0, parts=1):
     """Interrupt the transition at its points, in a seeded random order.
 
-    It stops after `most` cancellations and twice as many shortages.
+    It stops after `most` cancellations and twice as many shortages. It tries one `part` of the points.
+    A point's description decides its part, since two listings of one transition differ a little.
     """
     daemon, reached = interrupter.daemon, 0
     workers, transition = daemon.worker_pids(), kind(daemon, interrupter.api)
     reply, points = interrupter.list_points(transition.act, kind.target)
     assert reply.is_success
     check_outcome(transition, reply, workers)
-    chosen = [point for point in points if _ONLY in str(point)]
+    in_part = [point for point in points if zlib.crc32(str(point).encode()) % parts == part]
+    chosen = [point for point in in_part if _ONLY in str(point)]
     random.Random(f"{_SEED} {kind.__name__}").shuffle(chosen)
     wanted = {True: most, False: 2 * most}  # attempts left: True for cancellations, False for shortages
     for point in chosen:
