@@ -159,7 +159,7 @@ class Timeout(Transition):
 
 
 TRANSITIONS = [Create, Pause, Resume, AutoResume, Snapshot, Checkpoint, Fork, Rollback, Kill, Timeout]
-# All the points of one transition take a lab hours. In parts, a run that was stopped can carry on.
+# The points of one transition can take a lab hours. In parts, a run that was stopped can carry on.
 _PARTS = 4
 
 
