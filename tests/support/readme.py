@@ -6,12 +6,13 @@ from pathlib import Path
 from tests.support.daemon import eventually
 
 _README = Path(__file__).parents[2] / "README.md"
+EXAMPLE = re.search(r"```python\n(.*?)```", _README.read_text(), re.DOTALL)[1]
 
 
 def run_example(template=None):
     """Run the README's Python example, and return its global variables."""
-    source, names = re.search(r"```python\n(.*?)```", _README.read_text(), re.DOTALL)[1], {}
-    exec(source.replace("Sandbox.create()", f"Sandbox.create({template!r})") if template else source, names)
+    source = EXAMPLE.replace("Sandbox.create()", f"Sandbox.create({template!r})") if template else EXAMPLE
+    exec(source, names := {})
     return names
 
 
