@@ -1,5 +1,6 @@
 """A real daemon in a process of its own."""
 
+import itertools
 import json
 import os
 import shutil
@@ -55,9 +56,21 @@ def stored_bytes(folder):
     return total
 
 
+# Below the ports that the kernel picks: it may pick one twice, or give it to a client before a server binds.
+_PORTS = itertools.cycle(range(20000, 30000))
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    for port in itertools.islice(_PORTS, 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
+
+
+def replacing_file(path, replacement, *command):
+    """The command, changed so that it alone finds `replacement` at `path`."""
+    script = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
+    return ["unshare", "--mount", "sh", "-c", script, "-", replacement, path, *command]
 
 
 class Server:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -13,9 +14,30 @@ from e2b import RateLimitException, Sandbox
 
 from aenvd._util.files import opened
 from aenvd.vm.net.namespaces import FORWARDING, inside
+from tests.e2e.conftest import own_daemon
 from tests.support import leaks
-from tests.support.daemon import TIMEOUT, eventually
+from tests.support.daemon import TIMEOUT, eventually, replacing_file
 from tests.support.guest.actions import assert_counting, sh, start_counter, write_random
+
+
+@pytest.fixture
+def on_idle_host(shared_daemon, tmp_path_factory, tmp_path, monkeypatch):
+    """Like `new_daemon`, but the daemon reads that all the host's memory is available.
+
+    The watermarks apply to the host too, so other programs could hold a node below a high one for good.
+    """
+    text = Path("/proc/meminfo").read_text()
+    total = re.search(r"MemTotal:(.*)", text)[1]
+    (meminfo := tmp_path / "meminfo").write_text(re.sub(r"(?<=MemAvailable:).*", total, text))
+    with ExitStack() as cleanup:
+
+        def start(settings):
+            daemon = cleanup.enter_context(own_daemon(shared_daemon, tmp_path_factory, settings, start=False))
+            daemon.command = replacing_file("/proc/meminfo", meminfo, *daemon.command)
+            daemon.start().use_in_sdk(monkeypatch)
+            return daemon
+
+        yield start
 
 
 def _spares(daemon):
@@ -99,9 +121,9 @@ def test_a_spare_stands_still_and_cut_off_and_is_handed_out_once(new_daemon):
     assert _metric(daemon, 'aenvd_phase_seconds_count{operation="snapshot",phase="stall"}') == 1
 
 
-def test_short_of_memory_a_node_refuses_creates_and_pauses_the_idlest_until_it_is_used(new_daemon):
+def test_short_of_memory_a_node_refuses_creates_and_pauses_the_idlest_until_it_is_used(on_idle_host):
     watermarks = {"balloon_below_percent": 0, "refuse_below_percent": 60, "pause_below_percent": 60}
-    daemon = new_daemon(
+    daemon = on_idle_host(
         {
             "machine.mem_size_mib": 1024,
             "memory.limit_mib": 600,
@@ -128,9 +150,9 @@ def test_short_of_memory_a_node_refuses_creates_and_pauses_the_idlest_until_it_i
 
 
 @pytest.mark.slow
-def test_under_pressure_spares_go_and_balloons_take_guests_caches(new_daemon):
+def test_under_pressure_spares_go_and_balloons_take_guests_caches(on_idle_host):
     settings = {"memory.limit_mib": 1000, "memory.balloon_below_percent": 78, "machine.mem_size_mib": 384}
-    daemon = new_daemon({**settings, "pool.sandboxes.per_template": 1, "pool.firecracker.enabled": False})
+    daemon = on_idle_host({**settings, "pool.sandboxes.per_template": 1, "pool.firecracker.enabled": False})
     Sandbox.create().kill()
     box = Sandbox.create(timeout=3600)
     eventually(lambda: _spares(daemon))

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from e2b import Sandbox
 
-from tests.support.daemon import AENVD, TIMEOUT, VMM, free_port
+from tests.support.daemon import AENVD, TIMEOUT, VMM, free_port, replacing_file
 from tests.support.guest.actions import sh
 from tests.support.prepare import DEPS, FIRECRACKER, firecracker_version
 from tests.support.skips import needs_firecracker
@@ -38,15 +38,7 @@ def _assert_one_line(command, environment, *words):
 
 
 def _hiding(device, *command):
-    return [
-        "unshare",
-        "--mount",
-        "sh",
-        "-c",
-        f'mount --bind /etc/passwd {device} && exec "$@"',
-        "-",
-        *command,
-    ]
+    return replacing_file(device, "/etc/passwd", *command)
 
 
 def test_not_root(environment):
