@@ -39,12 +39,18 @@ function follow(form, reply) {
   return false;
 }
 
+/** `text` is a question, and then its consequences. */
+function ask(text, verb) {
+  const end = text.lastIndexOf("? ") + 1;
+  return confirmed(text.slice(0, end), text.slice(end), verb);
+}
+
 async function post(form, button) {
   // Read the button first, since a poll may change it while the confirmation dialog is open.
   const url = button.getAttribute("formaction") ?? form.getAttribute("action") ?? location.href;
   const body = new URLSearchParams(new FormData(form, button));
   const { confirm, verb = button.ariaLabel ?? button.textContent.trim() } = button.dataset;
-  if (button.ariaBusy || (confirm && !(await confirmed(confirm, verb)))) return;
+  if (button.ariaBusy || (confirm && !(await ask(confirm, verb)))) return;
   const release = holdPolls();
   button.ariaBusy = "true";
   showError(form, "");

@@ -114,6 +114,7 @@ export function holdPolls() {
 /** Changes the page's query string and refreshes its content, without a full page load. */
 export function showInPlace(url) {
   history.replaceState(null, "", url);
+  document.dispatchEvent(new Event("query-changed"));
   return refresh();
 }
 

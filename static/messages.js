@@ -27,12 +27,11 @@ export function showCarriedToast() {
   if (text) toast(text);
 }
 
-/** Resolves to whether the user confirms. `text` is a question, which becomes the title, and then its consequences. */
-export function confirmed(text, verb) {
+/** Resolves to whether the user confirms. */
+export function confirmed(question, consequences, verb) {
   const dialog = document.getElementById("confirm");
-  const end = text.lastIndexOf("? ") + 1;
-  dialog.querySelector("h2").textContent = text.slice(0, end);
-  dialog.querySelector("p").textContent = text.slice(end);
+  dialog.querySelector("h2").textContent = question;
+  dialog.querySelector("p").textContent = consequences;
   dialog.querySelector("[value=yes]").textContent = verb;
   dialog.returnValue = "";
   dialog.showModal();

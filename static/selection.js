@@ -42,6 +42,8 @@ document.getElementById("list").addEventListener("click", ({ target, shiftKey })
 document.addEventListener("keydown", ({ key }) => {
   if (key === "Escape" && !document.querySelector("dialog[open]")) bar.reset();
 });
+// Or an action would also reach the sandboxes that the new filter leaves out.
+document.addEventListener("query-changed", () => bar.reset());
 bar.addEventListener("reset", () => setTimeout(update));
 document.addEventListener("refreshed", update);
 update();

@@ -5,6 +5,7 @@ import { refresh } from "./live.js";
 import { confirmed, element, toast } from "./messages.js";
 import { Refusal, TOKEN_HEADER, UNREACHABLE, request, token } from "./session.js";
 
+const NAMES_SHOWN = 10;
 const browser = () => document.querySelector("[data-upload]");
 let sending = 0;
 
@@ -25,27 +26,53 @@ function send(url, file) {
   });
 }
 
+const nameOf = (file) => file.webkitRelativePath || file.name;
+
+/** Resolves to those of `files` whose names are taken. */
+async function findTaken(files, urlOf) {
+  const note = toast("Looking for files that this would replace", { stays: true });
+  const taken = new Set();
+  try {
+    for (const file of files) if (JSON.parse(await request(urlOf("files/exists", file)))) taken.add(file);
+  } finally {
+    note.remove();
+  }
+  return taken;
+}
+
+function mayReplace(taken) {
+  const names = [...taken].map(nameOf);
+  if (names.length === 1) return confirmed(`Replace ${names[0]}?`, "There is a file of that name already.", "Replace");
+  const listed = names.slice(0, NAMES_SHOWN).join(", ");
+  const more = names.length > NAMES_SHOWN ? ` and ${names.length - NAMES_SHOWN} more` : "";
+  return confirmed(`Replace ${names.length} files?`, `These exist already: ${listed}${more}.`, "Replace");
+}
+
+async function sendAll(files, taken, urlOf) {
+  let sent = 0;
+  try {
+    for (const file of files) {
+      await send(urlOf("upload", file) + (taken.has(file) ? "&replace=1" : ""), file);
+      sent += 1;
+    }
+  } catch (error) {
+    const rest = files.length - sent - 1;
+    toast(`${nameOf(files[sent])} was not uploaded${rest ? `, nor the ${rest} after it` : ""}. ${error.message}`, { bad: true });
+  }
+  if (sent) toast(`Uploaded ${sent > 1 ? `${sent} files` : nameOf(files[0])}.`);
+}
+
 async function uploadAll(files) {
   const { folder, upload: owner } = browser().dataset;
-  const uploaded = [];
+  const urlOf = (action, file) => `${owner}/${action}?${new URLSearchParams({ path: `${folder}/${nameOf(file)}` })}`;
   sending += 1;
-  for (const [at, file] of files.entries()) {
-    const name = file.webkitRelativePath || file.name;
-    const query = new URLSearchParams({ path: `${folder}/${name}` });
-    try {
-      if (JSON.parse(await request(`${owner}/files/exists?${query}`))) {
-        if (!(await confirmed(`Replace ${name}? There is a file of that name already.`, "Replace"))) continue;
-        query.set("replace", "1");
-      }
-      await send(`${owner}/upload?${query}`, file);
-      uploaded.push(name);
-    } catch (error) {
-      const rest = files.length - at - 1;
-      toast(`${name} was not uploaded${rest ? `, nor the ${rest} after it` : ""}. ${error.message}`, { bad: true });
-      break;
-    }
+  try {
+    const taken = await findTaken(files, urlOf);
+    if (!taken.size || (await mayReplace(taken))) await sendAll(files, taken, urlOf);
+    else toast("Nothing was uploaded.");
+  } catch (error) {
+    toast(`Nothing was uploaded. ${error.message}`, { bad: true });
   }
-  if (uploaded.length) toast(`Uploaded ${uploaded.length > 1 ? `${uploaded.length} files` : uploaded[0]}.`);
   sending -= 1;
   await refresh();
 }

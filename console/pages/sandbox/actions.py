@@ -1,7 +1,7 @@
 """The forms that act on sandboxes: pause, resume, extend, kill, fork, checkpoint, snapshot and others."""
 
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import NamedTuple
 
 import trio
@@ -21,8 +21,6 @@ from aenvd.errors import InvalidRequest
 routes = Blueprint("actions", __name__)
 
 _MAX_CONCURRENT, _MAX_SELECTED, _MAX_FAILURES_SHOWN = 8, 1000, 3
-# Why an action on many sandboxes leaves one out, by the API's `error_code`.
-_SKIPPED = {"sandbox_paused": "paused already", "sandbox_running": "running already"}
 
 
 async def _pause(path: str, form: Form) -> None:
@@ -47,13 +45,14 @@ async def _kill(path: str, form: Form) -> None:
 class _Action(NamedTuple):
     run: Callable[[str, Form], Awaitable[None]]
     past_tense: str
+    skips: Mapping[str, str]  # why an action on many sandboxes leaves one out, by the API's `error_code`
 
 
 _ACTIONS = {
-    "pause": _Action(_pause, "Paused"),
-    "resume": _Action(_resume, "Resumed"),
-    "extend": _Action(_extend, "Extended"),
-    "kill": _Action(_kill, "Killed"),
+    "pause": _Action(_pause, "Paused", {"sandbox_paused": "paused already"}),
+    "resume": _Action(_resume, "Resumed", {"sandbox_running": "running already"}),
+    "extend": _Action(_extend, "Extended", {"sandbox_paused": "paused, and so not extended"}),
+    "kill": _Action(_kill, "Killed", {}),
 }
 ANY_ACTION = f"<any({','.join(_ACTIONS)}):name>"
 
@@ -66,6 +65,7 @@ async def act_on_one(id: str, name: str) -> Response:
 
 async def act_on_all(name: str, ids: Collection[str], form: Form) -> str:
     """Do an action to each sandbox that it applies to, and say what came of it. Raises if any failed."""
+    action = _ACTIONS[name]
     limiter, failures, skipped = trio.CapacityLimiter(_MAX_CONCURRENT), [], Counter[str]()
     form.lifetime()  # refuse an invalid timeout before acting on any sandbox
     current_rights.get().check_may_write()
@@ -73,9 +73,9 @@ async def act_on_all(name: str, ids: Collection[str], form: Form) -> str:
     async def act(id: str) -> None:
         async with limiter:
             try:
-                await _ACTIONS[name].run(f"/sandboxes/{segment(id)}", form)
+                await action.run(f"/sandboxes/{segment(id)}", form)
             except CallError as error:
-                if why := _SKIPPED.get(error.reason or "") or (error.status == 404 and "no longer there"):
+                if why := action.skips.get(error.reason or "") or (error.status == 404 and "no longer there"):
                     skipped[why] += 1
                 else:
                     failures.append(str(error) if id in str(error) else f"{id}: {error}")
@@ -84,7 +84,7 @@ async def act_on_all(name: str, ids: Collection[str], form: Form) -> str:
         for id in ids:
             tasks.start_soon(act, id)
     done = len(ids) - len(failures) - skipped.total()
-    parts = [f"{_ACTIONS[name].past_tense} {counted(done, 'sandbox')}."]
+    parts = [f"{action.past_tense} {counted(done, 'sandbox')}."]
     parts += [f"{count:,} {'was' if count == 1 else 'were'} {why}." for why, count in skipped.items()]
     if failures:
         parts.append(f"{len(failures):,} failed: {'; '.join(failures[:_MAX_FAILURES_SHOWN])}")

@@ -10,7 +10,6 @@ from aenvd.console.context import api, render
 routes = Blueprint("timeline", __name__)
 
 _MAX_OF_EACH = 100
-_EVENTS = ",".join(f"sandbox.lifecycle.{name}" for name in ("created", "resumed", "checkpointed", "updated"))
 
 
 def entries_from_events(events: list[Json]) -> Iterator[Json]:
@@ -23,19 +22,29 @@ def entries_from_events(events: list[Json]) -> Iterator[Json]:
             yield {"at": at, "kind": "snapshot", "id": data["snapshot_id"]}
         elif "rolled_back_to" in data:
             yield {"at": at, "kind": "rollback", "id": data["rolled_back_to"]}
+        elif "egress" in data.get("changed", ()):
+            yield {"at": at, "kind": "network"}
         elif (kind := event["type"].rpartition(".")[2]) != "updated":
             yield {"at": at, "kind": kind}
+
+
+async def _latest_events(id: str, *names: str) -> list[Json]:
+    types = ",".join(f"sandbox.lifecycle.{name}" for name in names)
+    events: list[Json] = await api().get(f"/events/sandboxes/{id}", {"limit": _MAX_OF_EACH, "types": types})
+    return events
 
 
 @routes.get("/sandboxes/<id:id>/timeline")
 async def show(id: str) -> Response:
     record = await api().get(f"/unstable/sandboxes/{id}/record")
-    events = await api().get(f"/events/sandboxes/{id}", {"limit": _MAX_OF_EACH, "types": _EVENTS})
+    events = await _latest_events(id, "created", "resumed", "checkpointed")
+    # Updates have a limit of their own, since a client may set a timeout at every turn.
+    updates = await _latest_events(id, "updated")
     runs = await api().get_if_any(f"/sandboxes/{id}/runs", {"limit": _MAX_OF_EACH}) or []
     sandbox = await api().get_if_any(f"/sandboxes/{id}")
     checkpoints = await api().get_if_any(f"/sandboxes/{id}/checkpoints") or []
     entries = [
-        *entries_from_events(events),
+        *entries_from_events([*events, *updates]),
         *({"at": run["startedAt"], **run} for run in runs),
         *({"kind": "stop", **stop} for stop in record["stops"][:_MAX_OF_EACH]),
     ]
@@ -45,7 +54,7 @@ async def show(id: str) -> Response:
         tab="timeline",
         entries=sorted(entries, key=lambda entry: entry["at"], reverse=True),
         checkpoints={each["checkpointID"]: each for each in checkpoints},
-        cut_at=max(len(events), len(runs), len(record["stops"])) >= _MAX_OF_EACH and _MAX_OF_EACH,
+        cut_at=max(map(len, (events, updates, runs, record["stops"]))) >= _MAX_OF_EACH and _MAX_OF_EACH,
     )
 
 

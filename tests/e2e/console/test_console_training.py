@@ -43,6 +43,16 @@ def test_a_timeline_leads_to_output_and_diffs_and_outlasts_its_sandbox(daemon, m
     me.sees("/home/user/answer", "#carried")
 
 
+def test_a_timeline_has_changes_of_policy_and_is_not_crowded_out_by_timeouts(daemon, me, box):
+    path = f"/sandboxes/{box.sandbox_id}"
+    daemon.api.post(f"{path}/checkpoints", json={}).raise_for_status()
+    for number in range(110):
+        daemon.api.post(f"{path}/timeout", json={"timeout": 3600 + number}).raise_for_status()
+    daemon.api.put(f"{path}/network", json={"denyOut": ["0.0.0.0/0"]}).raise_for_status()
+    me.visit(box, "timeline")
+    expect(me.page.locator("#timeline tbody th")).to_have_text(["Network", "Checkpoint", "Created"])
+
+
 def test_groups_are_counted_listed_and_acted_on(daemon, me):
     page, name = me.page, f"a&b=%41 {MARKUP}"
     first, second, ended, outsider = (

@@ -194,6 +194,19 @@ def test_uploads_replace_keep_the_owner_take_a_folder_and_can_be_cancelled(me, b
     me.sees("Uploaded 2 files")
     assert box.files.read("empty/tree/deep/leaf") == "deep/leaf"
 
+    for name in ("top", "deep/leaf", "added"):
+        (tmp_path / "tree" / name).write_text("new")
+    for answer, result, contents in (
+        ("Cancel", "Nothing was uploaded", "topdeep/leaf"),
+        ("Replace", "Uploaded 3 files", "newnewnew"),
+    ):
+        page.locator("#chosen-folder").set_input_files(tmp_path / "tree")
+        for part in ("Replace 2 files?", "tree/top", "tree/deep/leaf"):
+            me.sees(part, "#confirm")
+        me.press(answer)
+        me.sees(result, "#toasts")
+        assert sh(box, "cd empty/tree; cat top deep/leaf; [ ! -e added ] || cat added") == contents
+
     with (tmp_path / "large").open("wb") as file:
         file.truncate(4 << 30)
     page.locator("#chosen-files").set_input_files(tmp_path / "large")
@@ -230,6 +243,17 @@ def test_the_list_survives_a_double_click_and_a_mixed_selection(daemon, me, box)
     assert not [url for url in requests if url.endswith("/resume")]
     expect(page.locator("#sandboxes .badge")).to_have_text(["Paused"] * 2)
     expect(page.locator("#selection")).to_be_hidden()
+
+    page.get_by_label("Select all on this page").check()
+    me.press("Add an hour")
+    me.is_refused(409, "2 were paused, and so not extended.")
+
+    page.get_by_label("Select all on this page").check()
+    page.get_by_label("Search", exact=True).fill(box.sandbox_id)
+    expect(page.locator("#sandboxes tbody th a")).to_have_text([box.sandbox_id])
+    expect(page.locator("#selection")).to_be_hidden()
+    page.get_by_label("Search", exact=True).clear()
+    expect(page.locator("#sandboxes tbody tr")).to_have_count(2)
 
     page.get_by_label("Select all on this page").check()
     other.kill()
