@@ -55,9 +55,11 @@ def new_daemon(shared_daemon, tmp_path_factory, monkeypatch):
     """Starts daemons that a test may configure, stop or break. They are checked for leaks too."""
     with ExitStack() as cleanup:
 
-        def start(settings=None, environment=None):
-            daemon = cleanup.enter_context(own_daemon(shared_daemon, tmp_path_factory, settings, environment))
-            daemon.use_in_sdk(monkeypatch)
+        def start(settings=None, environment=None, *, prefix=()):
+            made = own_daemon(shared_daemon, tmp_path_factory, settings, environment, start=False)
+            daemon = cleanup.enter_context(made)
+            daemon.command = [*prefix, *daemon.command]
+            daemon.start().use_in_sdk(monkeypatch)
             return daemon
 
         yield start

@@ -17,7 +17,7 @@ from e2b import Sandbox
 from trio_websocket import ConnectionRejected, open_websocket
 
 from tests.e2e.conftest import check_for_leaks, own_daemon
-from tests.support.daemon import KEY, TIMEOUT, eventually, free_port
+from tests.support.daemon import KEY, TIMEOUT, eventually, free_port, replacing_file
 from tests.support.guest import guest_server
 from tests.support.guest.actions import sh
 
@@ -257,17 +257,8 @@ print(volume.write_file("/a", "text").size, Volume.destroy(volume.volume_id))
         "E2B_API_KEY": KEY,
         "SSL_CERT_FILE": daemon.home / "ca.pem",
     }
-    with_hosts = [
-        "unshare",
-        "--mount",
-        "sh",
-        "-c",
-        f'mount --bind {tmp_path}/hosts /etc/hosts && exec "$@"',
-        "-",
-    ]
-    result = subprocess.run(
-        [*with_hosts, sys.executable, "-c", script], env=variables, capture_output=True, text=True
-    )
+    command = replacing_file("/etc/hosts", tmp_path / "hosts", sys.executable, "-c", script)
+    result = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert result.stdout.split() == [str(5 << 20), "200", "4", "True"], result.stderr
 
 

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,14 +14,13 @@ from e2b import RateLimitException, Sandbox
 
 from aenvd._util.files import opened
 from aenvd.vm.net.namespaces import FORWARDING, inside
-from tests.e2e.conftest import own_daemon
 from tests.support import leaks
 from tests.support.daemon import TIMEOUT, eventually, replacing_file
 from tests.support.guest.actions import assert_counting, sh, start_counter, write_random
 
 
 @pytest.fixture
-def on_idle_host(shared_daemon, tmp_path_factory, tmp_path, monkeypatch):
+def on_idle_host(new_daemon, tmp_path):
     """Like `new_daemon`, but the daemon reads that all the host's memory is available.
 
     The watermarks apply to the host too, so other programs could hold a node below a high one for good.
@@ -29,15 +28,7 @@ def on_idle_host(shared_daemon, tmp_path_factory, tmp_path, monkeypatch):
     text = Path("/proc/meminfo").read_text()
     total = re.search(r"MemTotal:(.*)", text)[1]
     (meminfo := tmp_path / "meminfo").write_text(re.sub(r"(?<=MemAvailable:).*", total, text))
-    with ExitStack() as cleanup:
-
-        def start(settings):
-            daemon = cleanup.enter_context(own_daemon(shared_daemon, tmp_path_factory, settings, start=False))
-            daemon.command = replacing_file("/proc/meminfo", meminfo, *daemon.command)
-            daemon.start().use_in_sdk(monkeypatch)
-            return daemon
-
-        yield start
+    return partial(new_daemon, prefix=replacing_file("/proc/meminfo", meminfo))
 
 
 def _spares(daemon):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from aenvd._util import linux
 from aenvd._util.files import opened
-from tests.support.daemon import eventually
+from tests.support.daemon import eventually, replacing_file
 
 _SHUTDOWN, _WITHOUT_FLUSHING = 0x8004587D, 2  # EXT4_IOC_SHUTDOWN, EXT4_GOING_FLAGS_NOLOGFLUSH
 
@@ -23,8 +23,7 @@ class PowerSupply:
             ["mke2fs", "-q", "-t", "ext4", self._image, "8G"], check=True, stdout=subprocess.DEVNULL
         )
         # A command with this prefix sees a fake boot ID, which changes at each `switch_on`.
-        show = f'mount --bind {self._boot} /proc/sys/kernel/random/boot_id && exec "$@"'
-        self.prefix = ["unshare", "--mount", "sh", "-c", show, "sh"]
+        self.prefix = replacing_file("/proc/sys/kernel/random/boot_id", self._boot)
 
     def switch_on(self):
         self._boot.write_text(f"{uuid.uuid4()}\n")
