@@ -16,6 +16,7 @@ from aenvd.image.docker.images import as_stubs
 from aenvd.image.docker.layers import CACHE_FOLDER, BuiltLayer, apply_layers
 from aenvd.image.docker.plan import DockerfileSpec, Plan, make_plan
 from aenvd.image.docker.stages import error_at
+from aenvd.image.docker.trim import seal_trimmed
 from aenvd.image.docker.vm import PYTHON, SCRIPTS, BuildSite, DockerVm
 from aenvd.image.pull import limit_depth
 from aenvd.image.runtime import with_runtime
@@ -134,13 +135,13 @@ async def _run_buildkit(site: BuildSite, spec: DockerfileSpec, plan: Plan) -> tu
             await vm.run(*PYTHON, f"{SCRIPTS}/engine.py", "build", _PLAN, report=report)
         except StepFailed:
             if await vm.read(_STOPPED) is not None:  # the steps that passed need not run again
-                await _keep_cache(site, key, await vm.sealed(0, cache))
+                await _keep_cache(site, key, await seal_trimmed(site, vm, 0, cache))
             if failure.cause:
                 raise failure.as_error(spec.title) from None
             raise
         subject = "the builder's result"
         result = decode(_Result, load_json((await vm.read_text(_RESULT)).encode(), subject), subject)
-        return result, await _keep_cache(site, key, await vm.sealed(0, cache))
+        return result, await _keep_cache(site, key, await seal_trimmed(site, vm, 0, cache))
 
 
 def _base_of(result: _Result, plan: Plan) -> Snapshot | None:

@@ -47,7 +47,7 @@ class DockerVm:
         await run_command(session, session.command(argv, "/", environment), report)
 
     async def mount(self, drive: int, path: str) -> None:
-        await self.instance.guest.files.mount(device(drive), path, "ext4", "discard")
+        await self.instance.guest.files.mount(device(drive), path, "ext4")
 
     async def write(self, path: str, content: bytes) -> None:
         async with self.instance.guest.files.upload(path, _ROOT) as file:
@@ -127,7 +127,7 @@ class BuildSite:
         identity = InstanceIdentity("build", offline=offline)
         async with running_instance(self.host, self.vmm, origin, self.lease, identity) as instance:
             vm = DockerVm(instance)
-            for script in ("engine.py", "apply_layer.py"):
+            for script in ("engine.py", "apply_layer.py", "free_space.py"):
                 await vm.write(
                     f"{SCRIPTS}/{script}", files("aenvd.image.docker.guest").joinpath(script).read_bytes()
                 )

@@ -19,6 +19,7 @@ SECRET = "only-for-one-step-6a1f"
 DOCKERFILE = r"""arg image
 from --platform=$BUILDPLATFORM $image as tools
 RUN --mount=type=secret,id=token wc -c </run/secrets/token >/length
+RUN yes deleted-6a1f | head -c 16777216 >/scratch && sync && rm /scratch
 FROM absent AS unused
 FROM tools-template
 ARG greeting="hello there"
@@ -98,6 +99,8 @@ def test_a_build_a_rebuild_and_a_failure(aenv, daemon, registry):
     assert layers[: len(base)] == base
     stored = (path for path in daemon.home.rglob("*") if path.is_file() and path.stat().st_size < 200 << 20)
     assert [path for path in stored if SECRET.encode() in path.read_bytes()] == []
+    published = (path for path in daemon.repository.rglob("*") if path.is_file())
+    assert sum(path.read_bytes().count(b"deleted-6a1f\n") for path in published) * 13 < 1 << 20
 
     (aenv.folder / "app/kept.log").touch()
     again = aenv.run(*building)
@@ -108,7 +111,7 @@ def test_a_build_a_rebuild_and_a_failure(aenv, daemon, registry):
     failed = aenv.run(*building)
     assert failed.returncode == 1 and not re.search(r"\d building hello", failed.stderr)  # it was cached
     assert re.search(
-        r"\naenv: the build failed: app/Dockerfile, line 24: .*exit code: 4: broken\n$", failed.stderr
+        r"\naenv: the build failed: app/Dockerfile, line 25: .*exit code: 4: broken\n$", failed.stderr
     )
     assert root_layers(daemon, "app") == layers
 
