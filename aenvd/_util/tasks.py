@@ -17,6 +17,7 @@ Params = ParamSpec("Params")
 Result = TypeVar("Result")
 
 _RESTART_SECONDS, _THREAD_RETRY_SECONDS = 1, 0.05
+_REPEATED_ERROR_SECONDS = 60
 _MAX_THREADS = 256
 
 
@@ -72,8 +73,19 @@ async def logging_failure(
 
 
 async def keep_running(work: Callable[..., Awaitable[object]], *args: object) -> None:
-    """Run `work` until it returns, restarting it after each error. For tasks that others depend on."""
-    while not await logging_failure(work, *args):  # noqa: ASYNC110
+    """Run `work` until it returns, restarting it after each error. For tasks that others depend on.
+
+    An error that repeats is logged once a minute, since a full disk can fail thousands of tasks for hours.
+    """
+    logged, quiet_until = "", 0.0
+    while True:
+        try:
+            await work(*args)
+            return
+        except Exception as error:
+            if repr(error) != logged or trio.current_time() >= quiet_until:
+                logged, quiet_until = repr(error), trio.current_time() + _REPEATED_ERROR_SECONDS
+                log_failure(work, error)
         await trio.sleep(_RESTART_SECONDS)
 
 

@@ -49,10 +49,16 @@ def _failing(times, error):
 
 
 async def test_a_task_that_others_depend_on_is_started_again(autojump_clock):
-    work, calls = _failing(2, KeyError("bug"))
+    errors = [OSError("full")] * 130 + [KeyError("bug")]
+
+    async def work():
+        if errors:
+            raise errors.pop(0)
+
     with capture_logs() as logs:
         await keep_running(work)
-    assert (len(calls), len(logs)) == (3, 2)
+    assert trio.current_time() == 131
+    assert [each["error"] for each in logs] == ["full", "full", "full", "'bug'"]  # a repeat, once a minute
 
 
 async def test_a_job_is_tried_until_it_is_done_or_the_node_shuts_down(autojump_clock):
