@@ -13,9 +13,16 @@ from aenvd.sandbox.operations.pause import suspend
 from aenvd.sandbox.runners.pool import Runners
 from aenvd.sandbox.sandbox import Sandbox
 
-# Hysteresis: pressure begins below a watermark, and ends only once this multiple of the watermark is free.
 _RELIEF_MARGIN = 1.25
 _MAX_SUSPENSIONS_PER_CHECK = 8
+
+
+def relief_percent(watermark: float) -> float:
+    """Hysteresis: pressure begins below a watermark, and ends only once this much is available.
+
+    It stays under 100%, which no node would reach.
+    """
+    return min(watermark * _RELIEF_MARGIN, (watermark + 100) / 2)
 
 
 async def _suspend(sandbox: Sandbox, detail: str, is_critical: bool) -> None:
@@ -43,7 +50,7 @@ class MemoryPressure:
         """Measure the node's free memory and disk once, and act on the memory."""
         await self._admission.measure(self._runners.measure)
         room, watermark = self._admission.memory(), self._settings.balloon_below_percent
-        self.is_pressed = room.percent < (watermark * _RELIEF_MARGIN if self.is_pressed else watermark)
+        self.is_pressed = room.percent < (relief_percent(watermark) if self.is_pressed else watermark)
         self._pools.suspend(self.is_pressed)
         if room.percent >= self._settings.pause_below_percent:
             return
@@ -57,7 +64,7 @@ class MemoryPressure:
         # At half the watermark, sandboxes with open requests are suspended too. That cuts their streams,
         # which is still better than the kernel's OOM killer ending them.
         is_critical = room.percent < watermark / 2
-        to_free = room.short_of(watermark * _RELIEF_MARGIN)
+        to_free = room.short_of(relief_percent(watermark))
         detail = f"the node had {max(room.available, 0) // MIB} of {room.total // MIB} MiB of memory left"
         async with task_group() as pauses:
             # The busiest sandbox is always left running: it would only resume into the same shortage.
