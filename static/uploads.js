@@ -33,7 +33,12 @@ async function findTaken(files, urlOf) {
   const note = toast("Looking for files that this would replace", { stays: true });
   const taken = new Set();
   try {
-    for (const file of files) if (JSON.parse(await request(urlOf("files/exists", file)))) taken.add(file);
+    for (const file of files) {
+      const reply = await request(urlOf("files/exists", file)).catch((error) => {
+        throw new Error(`${nameOf(file)}: ${error.message}`);
+      });
+      if (JSON.parse(reply)) taken.add(file);
+    }
   } finally {
     note.remove();
   }

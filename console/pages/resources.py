@@ -63,7 +63,10 @@ async def update_secret() -> Response:
     form = await submitted()
     path = f"/secrets/{segment(form.required('secret', 'The secret'))}"
     if str((await api().get(path))["currentVersion"]) != form.text("version"):
-        raise Conflict("nothing was saved, because the secret has been given a newer value meanwhile")
+        raise Conflict(
+            "nothing was saved, because the secret has been given a newer value meanwhile;"
+            " to replace that one, close this dialog and choose Replace again"
+        )
     await api().post(path, {"value": _value(form)})
     return form_reply("Stored the new value.")
 

@@ -95,6 +95,9 @@ def test_volumes_secrets_and_services(daemon, me):
     me.is_refused(409, "a newer value")
     assert daemon.api.get("/secrets/token").json()["currentVersion"] == 3
     me.page.keyboard.press("Escape")
+    expect(me.page.locator("[data-version='3']")).to_be_visible()
+    me.answer("Replace token", "Store it", value="fourth")
+    expect(me.page.locator("[data-version='4']")).to_be_visible()
     me.answer("Delete token", "Delete")
     me.sees("No secrets yet")
 

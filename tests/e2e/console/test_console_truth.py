@@ -207,6 +207,16 @@ def test_uploads_replace_keep_the_owner_take_a_folder_and_can_be_cancelled(me, b
         me.sees(result, "#toasts")
         assert sh(box, "cd empty/tree; cat top deep/leaf; [ ! -e added ] || cat added") == contents
 
+    sh(box, "cd empty; touch $(seq 12)")
+    many = [{"name": str(number + 1), "mimeType": "text/plain", "buffer": b"new"} for number in range(12)]
+    page.locator("#chosen-files").set_input_files(many)
+    me.sees("These exist already: 1, 2, 3, 4, 5, 6, 7, 8, 9, 10 and 2 more.", "#confirm")
+    me.press("Cancel")
+    page.route(re.compile("exists.*%2F2$"), lambda route: route.fulfill(status=503, json={"message": "busy"}))
+    page.locator("#chosen-files").set_input_files(many)
+    me.is_refused(503, "Nothing was uploaded. 2: busy")
+    assert sh(box, "cd empty; cat $(seq 12)") == ""
+
     with (tmp_path / "large").open("wb") as file:
         file.truncate(4 << 30)
     page.locator("#chosen-files").set_input_files(tmp_path / "large")
