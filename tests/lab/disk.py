@@ -90,7 +90,8 @@ def make_disk(folder, script, variables):
         **variables,
     }
     exports = "".join(f"export {name}={shlex.quote(value)}\n" for name, value in variables.items())
-    (tree / "job").write_text(f"{exports}cd {shlex.quote(str(PROJECT))}\n{script}\n")
+    ticking = shlex.join([sys.executable, "-S", "tests/lab/tick.py"])
+    (tree / "job").write_text(f"{exports}cd {shlex.quote(str(PROJECT))}\n({ticking} &)\n{script}\n")
     (disk := folder / "scratch.img").unlink(missing_ok=True)
     make_filesystem(disk, _SIZE, "-d", tree)
     shutil.rmtree(tree)
