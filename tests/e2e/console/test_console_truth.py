@@ -215,7 +215,7 @@ def test_uploads_replace_keep_the_owner_take_a_folder_and_can_be_cancelled(me, b
     page.route(re.compile("exists.*%2F2$"), lambda route: route.fulfill(status=503, json={"message": "busy"}))
     page.locator("#chosen-files").set_input_files(many)
     me.is_refused(503, "Nothing was uploaded. 2: busy")
-    assert sh(box, "cd empty; cat $(seq 12)") == ""
+    assert sh(box, "cd empty; cat $(seq 12) && rm $(seq 12)") == ""
 
     with (tmp_path / "large").open("wb") as file:
         file.truncate(4 << 30)
