@@ -1,5 +1,6 @@
-"""The builder's list of free space must never name a block that is in use."""
+"""The builder's list of free space never names a block that is in use, and the host checks its ranges."""
 
+import json
 import random
 import re
 import subprocess
@@ -7,8 +8,10 @@ import subprocess
 import pytest
 
 from aenvd._util.files import MIB, opened
+from aenvd.errors import GuestError, ImageError
 from aenvd.image.convert.pipeline import write_empty_layer
 from aenvd.image.docker.guest.free_space import free_ranges
+from aenvd.image.docker.trim import _write_zeros
 
 BLOCK = 4096
 
@@ -39,3 +42,23 @@ def test_it_agrees_with_dumpe2fs(tmp_path, size):
     in_whole_bytes = {block for block in free if free.issuperset(range(block & ~7, (block | 7) + 1))}
     assert {block for start, end in ranges for block in range(start // BLOCK, end // BLOCK)} == in_whole_bytes
     assert len(ranges) > 8
+
+
+@pytest.mark.parametrize(
+    ("start", "end", "error"),
+    [
+        (-BLOCK, BLOCK, GuestError),
+        (0, MIB + BLOCK, GuestError),
+        (BLOCK, BLOCK, GuestError),
+        (2 * BLOCK, BLOCK, GuestError),
+        (1, BLOCK, GuestError),
+        (0, BLOCK + 1, GuestError),
+        (0, "all", ImageError),
+    ],
+)
+def test_the_host_refuses_a_bad_range_and_keeps_no_layer(tmp_path, start, end, error):
+    whole_drive = {"start": 0, "end": MIB}
+    _write_zeros(tmp_path / "good", MIB, json.dumps([whole_drive]))
+    with pytest.raises(error, match="the builder's list of free space"):
+        _write_zeros(tmp_path / "bad", MIB, json.dumps([whole_drive, {"start": start, "end": end}]))
+    assert [each.name for each in tmp_path.iterdir()] == ["good"]
