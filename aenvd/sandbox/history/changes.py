@@ -67,7 +67,7 @@ def lifecycle_event(record: Record, name: str, data: Mapping[str, object], at: d
         "build": record.snapshot.id,
         "data": data,
     }
-    kind = Kind.UPDATE if name == "updated" else Kind.EVENT
+    kind = Kind.UPDATE if data.keys() == {"set_timeout"} else Kind.EVENT
     return Entry.of(record.id, record.options.team, kind, at, content)
 
 

@@ -23,8 +23,8 @@ EPOCH, _MICROSECOND = datetime.fromtimestamp(0, UTC), timedelta(microseconds=1)
 class Kind(StrEnum):
     """Each kind has its own limit, so that what a guest causes never pushes out what its node recorded."""
 
-    EVENT = auto()  # a lifecycle event, other than an update
-    UPDATE = auto()  # a lifecycle event for a changed setting; some clients cause one every few seconds
+    EVENT = auto()  # a lifecycle event, unless it is an UPDATE
+    UPDATE = auto()  # a lifecycle event for a new timeout alone; some clients cause one every few seconds
     STOP = auto()
     NODE_LOG = auto()  # a line of a sandbox's log that the daemon wrote
     GUEST_LOG = auto()  # a line about its commands, services or volumes

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from quart import Blueprint, Response
 
+from aenvd.api.control.paging import PAGE_LIMIT
 from aenvd.console.client.api import Json, segment
 from aenvd.console.context import api, render
 
@@ -28,23 +29,30 @@ def entries_from_events(events: list[Json]) -> Iterator[Json]:
             yield {"at": at, "kind": kind}
 
 
-async def _latest_events(id: str, *names: str) -> list[Json]:
-    types = ",".join(f"sandbox.lifecycle.{name}" for name in names)
-    events: list[Json] = await api().get(f"/events/sandboxes/{id}", {"limit": _MAX_OF_EACH, "types": types})
-    return events
+async def _latest_entries(id: str, *names: str) -> list[Json]:
+    """Reads on past the events that a timeline leaves out, since a client may set a timeout at every turn."""
+    query: dict[str, str | int] = {"types": ",".join(f"sandbox.lifecycle.{name}" for name in names)}
+    entries: list[Json] = []
+    while len(entries) < _MAX_OF_EACH:
+        events = await api().get(f"/events/sandboxes/{id}", {**query, "limit": PAGE_LIMIT})
+        entries += entries_from_events(events)
+        if len(events) < PAGE_LIMIT:
+            break
+        query["end"] = events[-1]["timestamp"]
+    return entries[:_MAX_OF_EACH]
 
 
 @routes.get("/sandboxes/<id:id>/timeline")
 async def show(id: str) -> Response:
     record = await api().get(f"/unstable/sandboxes/{id}/record")
-    events = await _latest_events(id, "created", "resumed", "checkpointed")
-    # Updates have a limit of their own, since a client may set a timeout at every turn.
-    updates = await _latest_events(id, "updated")
+    events = await _latest_entries(id, "created", "resumed", "checkpointed")
+    updates = await _latest_entries(id, "updated")
     runs = await api().get_if_any(f"/sandboxes/{id}/runs", {"limit": _MAX_OF_EACH}) or []
     sandbox = await api().get_if_any(f"/sandboxes/{id}")
     checkpoints = await api().get_if_any(f"/sandboxes/{id}/checkpoints") or []
     entries = [
-        *entries_from_events([*events, *updates]),
+        *events,
+        *updates,
         *({"at": run["startedAt"], **run} for run in runs),
         *({"kind": "stop", **stop} for stop in record["stops"][:_MAX_OF_EACH]),
     ]

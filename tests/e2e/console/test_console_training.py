@@ -8,6 +8,7 @@ import pytest
 from e2b import Sandbox
 from playwright.sync_api import expect
 
+from aenvd.sandbox.history.entries import KEPT, Kind
 from aenvd.tunnel import expose_in_thread
 from tests.support.browser import MARKUP, signed_in
 from tests.support.daemon import KEY, eventually
@@ -43,14 +44,20 @@ def test_a_timeline_leads_to_output_and_diffs_and_outlasts_its_sandbox(daemon, m
     me.sees("/home/user/answer", "#carried")
 
 
-def test_a_timeline_has_changes_of_policy_and_is_not_crowded_out_by_timeouts(daemon, me, box):
+def test_timeouts_push_no_other_change_out_of_a_timeline(daemon, me, box):
     path = f"/sandboxes/{box.sandbox_id}"
-    daemon.api.post(f"{path}/checkpoints", json={}).raise_for_status()
-    for number in range(110):
-        daemon.api.post(f"{path}/timeout", json={"timeout": 3600 + number}).raise_for_status()
+    checkpoint = daemon.api.post(f"{path}/checkpoints", json={}).raise_for_status().json()["checkpointID"]
+    daemon.api.post(f"{path}/rollback", json={"checkpointID": checkpoint}).raise_for_status()
     daemon.api.put(f"{path}/network", json={"denyOut": ["0.0.0.0/0"]}).raise_for_status()
+    for number in range(KEPT[Kind.UPDATE] + 10):
+        daemon.api.post(f"{path}/timeout", json={"timeout": 3600 + number}).raise_for_status()
+    past_the_limit = {"types": "sandbox.lifecycle.updated", "offset": KEPT[Kind.UPDATE] + 2}
+    eventually(lambda: daemon.api.get(f"/events{path}", params=past_the_limit).json() == [])
     me.visit(box, "timeline")
-    expect(me.page.locator("#timeline tbody th")).to_have_text(["Network", "Checkpoint", "Created"])
+    expect(me.page.locator("#timeline tbody th")).to_have_text(
+        ["Network", "Rollback", "Checkpoint", "Created"]
+    )
+    expect(me.page.get_by_text("Only the latest")).to_have_count(0)
 
 
 def test_groups_are_counted_listed_and_acted_on(daemon, me):
